@@ -69,16 +69,17 @@ def _warn_of_copies(count: int, copy: StrPath, original: StrPath) -> None:
 _ALIKE = 0.8  # a lower best score makes no candidate
 _PROFILE_TEMPLATES = 512
 _COPY_MEDIAN = 0.9  # a moment's templates score over 0.95 on a copy, even one that is heavily compressed
-_MIN_NEARBY = 8  # templates within a second, for their median to count
+_MIN_NEARBY = 4  # templates within a candidate's reach, for their median to count
 
 
 @dataclass(frozen=True)
 class CopyCandidate:
-    """The example at `other` may hold the sound that the one at `row` has at `at_s`."""
+    """The example at `other` may hold the sound that the one at `row` has within `reach_s` of `at_s`."""
 
     row: int
     other: int
     at_s: float = field(compare=False)
+    reach_s: float = field(default=1.0, compare=False)
 
 
 def by_templates(
@@ -115,7 +116,9 @@ def by_profile(
         for pair in zip(rows[some].tolist(), rows[likeness.argmax(axis=1)].tolist(), strict=True):
             shorter, longer = sorted(pair, key=lambda row: (duration_s[row], row))
             if examples.groups[shorter] != examples.groups[longer]:
-                yield CopyCandidate(shorter, longer, float(duration_s[shorter]) / 2)
+                # A copy that is the nearest neighbour shares much of the sound, and not only a moment.
+                middle_s = float(duration_s[shorter]) / 2
+                yield CopyCandidate(shorter, longer, middle_s, max(middle_s / 2, 1.0))
 
 
 def plausible(
@@ -130,7 +133,7 @@ def plausible(
     by_other = defaultdict(list)
     for candidate in candidates:
         own = np.array(by_source[examples.digests[candidate.row]], np.intp)
-        if len(nearby := own[abs(middles_s[own] - candidate.at_s) < 1]) >= _MIN_NEARBY:
+        if len(nearby := own[abs(middles_s[own] - candidate.at_s) < candidate.reach_s]) >= _MIN_NEARBY:
             by_other[candidate.other].append((candidate, nearby))
     unlike = set()
     for others in row_batches(np.array(sorted(by_other), np.intp), len(bank)):

@@ -174,7 +174,7 @@ class _HeldOut:
         )
         finished, steps, order = plan_stages(fit, session.recipe, self._older)
         for name, stage in finished.items():
-            predictions = model.gated(stage.apply(members), values, rows.duration_s)
+            predictions = model.gated(stage.apply(members), members, values, rows.duration_s)
             self.finished[name][cells] = np.maximum.reduceat(predictions, firsts) * allowed
         for name, stage in steps.items():
             self._steps[name][cells] = np.maximum.reduceat(

@@ -1,13 +1,11 @@
-"""From combined predictions to scores in [0, 1]: calibration, and the confidence gate."""
+"""From combined predictions to scores in [0, 1]: squashing, or calibration."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from birdgpu.learning.examples import DOMINANT, Examples, Indices
-from birdgpu.learning.score_sources import ScoreSource
-from birdgpu.templates.bank import Bank
+from birdgpu.learning.examples import DOMINANT
 
 KNEE = 0.6
 
@@ -43,12 +41,17 @@ def _logistic(logits: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.exp(-np.logaddexp(0, -logits))
 
 
+def rarity_stretch(targets: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Return a factor for each species that makes its predictions comparable with those of the others."""
+    counts = (targets == DOMINANT).sum(axis=0).clip(1, None)
+    return np.asarray(_STRETCH * (counts / counts.mean()) ** -_RARITY)
+
+
 def calibrate(
     predictions: NDArray[np.float64], targets: NDArray[np.float32], tunable: NDArray[np.bool_]
 ) -> Calibration:
     """Fit the curve to out-of-fold predictions (recordings × species), so that it gives probabilities."""
-    counts = (targets == DOMINANT).sum(axis=0).clip(1, None)
-    stretch = _STRETCH * (counts / counts.mean()) ** -_RARITY
+    stretch = rarity_stretch(targets)
     rows = np.random.default_rng(0).permutation(len(targets))[: max(_MAX_CELLS // targets.shape[1], 1)]
     cells = np.ix_(rows, np.flatnonzero(tunable))
     values, wanted = np.arcsinh(stretch[tunable] * predictions[cells]).ravel(), targets[cells].ravel()
@@ -63,90 +66,3 @@ def calibrate(
 
     gain, offset = minimize(loss, _PRIOR, jac=True, bounds=[(0.1, None), (None, None)]).x
     return Calibration(stretch, float(gain), float(offset))
-
-
-_SHARE_UNDER = 1 / 3  # of the true pairs of recording and species in training
-# Unfamiliar background can match as well as the average recording, whose level is 0. But clean training
-# recordings must not set the threshold for faint ones, so it stays just above that.
-_MAX_THRESHOLD = 0.25
-_MIN_COUNT = 10  # such pairs, and templates of one species
-
-
-@dataclass(frozen=True, eq=False)
-class ConfidenceGate:
-    """Shrinks a high score unless the species' own templates match well enough.
-
-    The ridge compares a row's scores with one another, so it can name a species for an unfamiliar background
-    in which every score is low. A species' level is the mean, over its templates, of arctanh(score) in
-    standard deviations. The threshold is the level that most true species reach in training.
-    """
-
-    sizes: NDArray[np.int32]  # each species' share of the next two; with 0 it is not checked
-    columns: NDArray[np.int32]
-    weights: NDArray[np.float64]
-    offsets: NDArray[np.float64]  # for each species
-    threshold: float
-    per_log_second: float = 0.3  # a best score grows with the length searched
-    steepness: float = 6.0
-    shrink_to: float = 0.15  # what a score is shrunk toward; lower ones stay as they are
-    by_row: bool = False  # whether a row's first species decides for all, which keeps their order
-
-    def renumbered(self, columns: Indices) -> "ConfidenceGate":
-        return replace(self, columns=columns[self.columns].astype(np.int32))
-
-    def apply(
-        self, predictions: NDArray[np.float32], values: NDArray[np.float32], duration_s: NDArray[np.float64]
-    ) -> NDArray[np.float32]:
-        """Check recordings × species against the recordings' features and lengths."""
-        levels, ends = np.full(predictions.shape, np.inf), np.cumsum(self.sizes)
-        for species in np.flatnonzero(self.sizes):
-            own = slice(ends[species] - self.sizes[species], ends[species])
-            levels[:, species] = _stretched(values[:, self.columns[own]]) @ self.weights[own]
-        levels -= self.offsets + _length_term(duration_s)[:, None] * self.per_log_second
-        if self.by_row:
-            levels = np.take_along_axis(levels, predictions.argmax(axis=1, keepdims=True), axis=1)
-        trust = np.exp(self.steepness * np.minimum(levels - self.threshold, 0))
-        return (trust * predictions + (1 - trust) * np.minimum(predictions, self.shrink_to)).astype(
-            np.float32
-        )
-
-
-def fit_gate(
-    examples: Examples, bank: Bank, source: ScoreSource, kept: NDArray[np.bool_]
-) -> ConfidenceGate | None:
-    """Set the threshold from the examples' scores on other individuals' templates. None if too few."""
-    rows, groups, owners = examples.rows[examples.real], examples.groups[examples.real], examples.owners(bank)
-    columns = [own[kept[own]] for own in examples.columns_by_species(bank)]
-    columns = [own if len(own) >= _MIN_COUNT else own[:0] for own in columns]
-    weights, offsets, reached = [], np.zeros(len(columns)), []
-    for species, own in enumerate(columns):
-        if not len(own):
-            continue
-        scores = _stretched(source.read(rows, [bank.ids[column] for column in own]))
-        others = np.ma.masked_array(scores, groups[:, None] == owners[own])
-        mean, spread = others.mean(axis=0).filled(0), others.std(axis=0).filled(1).clip(0.01, None)
-        weights.append(1 / (spread * len(own)))
-        offsets[species] = mean @ weights[-1]
-        true = examples.targets[examples.real, species] == DOMINANT
-        reached += ((others[true] - mean) / spread).mean(axis=1).compressed().tolist()
-    if len(reached) < _MIN_COUNT:
-        return None
-    threshold = min(np.quantile(reached, _SHARE_UNDER), _MAX_THRESHOLD)
-    sizes = np.array([len(own) for own in columns], np.int32)
-    return ConfidenceGate(
-        sizes,
-        np.concatenate(columns, dtype=np.int32),
-        np.concatenate(weights),
-        offsets,
-        float(threshold),
-        per_log_second=0,
-        by_row=True,
-    )
-
-
-def _stretched(scores: NDArray[np.float32]) -> NDArray[np.float64]:
-    return np.arctanh(scores.clip(0, 0.99), dtype=np.float64)
-
-
-def _length_term(duration_s: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.log(np.maximum(duration_s, 0.01))

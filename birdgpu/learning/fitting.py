@@ -16,10 +16,12 @@ from birdgpu.learning.bagging import CutFurther, SetSize, add_sets, size_of
 from birdgpu.learning.combining import Combiner, fit_combiner
 from birdgpu.learning.examples import DOMINANT, Examples
 from birdgpu.learning.features import EMBEDDINGS, SMILE, Features
-from birdgpu.learning.finishing import Calibration, calibrate, fit_gate
+from birdgpu.learning.finishing import Calibration, calibrate
 from birdgpu.learning.folds import assign_folds
+from birdgpu.learning.gate import fit_gate
 from birdgpu.learning.members import FeatureSubset, Members
 from birdgpu.learning.model import Model, Tuning, finish
+from birdgpu.learning.pruning import MEMBERS
 from birdgpu.learning.recipe import COMBINERS, RECIPES, Recipe
 from birdgpu.learning.score_sources import MatrixSource, ScoreSource
 from birdgpu.learning.selection import tuning_auc
@@ -87,7 +89,10 @@ def fit_model(
         kept = members.add_ridges(first)
         own_templates = [own[kept[own - members.first_template]] for own in own_templates]
         if duration_s is not None:
-            gate = fit_gate(examples, bank, first, kept)
+            sharp = members.names.index(MEMBERS[1])
+            # Embeddings can be sure of a call that the ridges on templates miss.
+            ridge = None if EMBEDDINGS in features else (sharp, members.predictions[sharp])
+            gate = fit_gate(examples, bank, first, kept, ridge)
             window_s = None if recipe.smile else _window_s(duration_s[examples.real], bank)
     subsets = {species: FeatureSubset(everyone, own) for species, own in enumerate(own_templates)}
     selected = members.add_forests("templates", subsets, first, recipe.template_counts)

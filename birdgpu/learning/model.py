@@ -12,8 +12,9 @@ from birdgpu.core.errors import UsageError
 from birdgpu.formats.records import individual_of
 from birdgpu.learning.combining import Combiner
 from birdgpu.learning.features import EMBEDDINGS, SMILE, feature_columns
-from birdgpu.learning.finishing import Calibration, ConfidenceGate, squash
+from birdgpu.learning.finishing import Calibration, squash
 from birdgpu.learning.forest import Forest
+from birdgpu.learning.gate import ConfidenceGate
 from birdgpu.learning.kernel_ridge import KernelRidge
 from birdgpu.learning.ridge import Ridge
 from birdgpu.learning.species_filter import SpeciesFilter
@@ -99,20 +100,25 @@ class Model:
         predictions = np.full((len(values), len(self.species)), np.nan, np.float32)
         if readable.any():
             values = values if readable.all() else values[readable]
-            finished = finish(self.combiner.apply(self._members(values)), self.calibration)
+            members = self._members(values)
+            finished = finish(self.combiner.apply(members), self.calibration)
             if duration_s is not None:
                 duration_s = np.broadcast_to(duration_s, len(predictions))[readable]
-            predictions[readable] = self.gated(finished, values, duration_s)
+            predictions[readable] = self.gated(finished, members, values, duration_s)
         return predictions
 
     def gated(
-        self, predictions: NDArray[np.float32], values: NDArray[np.float32], duration_s: ArrayLike | None
+        self,
+        predictions: NDArray[np.float32],
+        members: NDArray[np.float32],
+        values: NDArray[np.float32],
+        duration_s: ArrayLike | None,
     ) -> NDArray[np.float32]:
         """Zero the silent rows, and apply the gate. `values` holds the feature sets and then the scores."""
         predictions = predictions * values[:, self._first_template :].any(axis=1, keepdims=True)
         if self.gate is None or duration_s is None:
             return predictions
-        return self.gate.apply(predictions, values, np.asarray(duration_s, np.float64))
+        return self.gate.apply(predictions, members, values, np.asarray(duration_s, np.float64))
 
     def predict_members(self, scores: ArrayLike, features: ArrayLike | None = None) -> NDArray[np.float32]:
         """Return members × recordings × species uncombined, with NaN where a species lacks a member."""
@@ -163,6 +169,8 @@ class Model:
             present[place] = True
         weighted = (self.combiner.weights != 0) | keep_members
         needed = weighted | (weighted & ~present).any(axis=0)  # all members stand in for one that is missing
+        if self.gate is not None and self.gate.member is not None:
+            needed[self.gate.member] = True
         forests = {place: forest for place, forest in self.forests.items() if needed[place]}
         ridges = [ridge for ridge in self.ridges if needed[self._members_of(ridge)].any()]
 

@@ -31,8 +31,9 @@ from birdgpu.core.errors import BirdgpuError
 from birdgpu.core.files import StrPath
 from birdgpu.core.hdf5 import DAMAGE, create_file, open_file
 from birdgpu.learning.combining import Combiner, LinearCombiner
-from birdgpu.learning.finishing import Calibration, ConfidenceGate
+from birdgpu.learning.finishing import Calibration
 from birdgpu.learning.forest import Forest, join_forests
+from birdgpu.learning.gate import ConfidenceGate
 from birdgpu.learning.kernel_ridge import KernelRidge, ScoreNormalizer
 from birdgpu.learning.model import Model, Tuning
 from birdgpu.learning.ridge import Profiler, Ridge
@@ -56,7 +57,9 @@ _DATASETS: dict[type, dict[str, str]] = {
     LinearCombiner: _datasets("weights rule intercept"),
     Calibration: _datasets("stretch gain offset"),
     ConfidenceGate: _datasets(
-        "sizes columns weights offsets per_log_second steepness by_row", threshold="bar", shrink_to="doubted"
+        "sizes columns weights offsets per_log_second steepness by_row member stretch gain min_support",
+        threshold="bar",
+        shrink_to="doubted",
     ),
     Tuning: _datasets(
         "recordings digests individuals targets predictions auc stages stage_auc stage_map member_auc "

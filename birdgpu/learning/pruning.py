@@ -21,8 +21,7 @@ MEMBERS = "ridge", "ridge, sharp"
 uses only the closest matches, and does better on one loud singer from a new place."""
 SHARPNESS = 1.2
 MIN_TEMPLATES = 4000  # matching fewer costs less than decoding, so none of them is dropped
-VIEW_RETURN = 0.5  # the share of the weights that each share of the cost must bring
-TEMPLATE_RETURN = 1.0
+MIN_RETURN = 0.5  # the share of the weights that each share of the cost must bring
 
 _WEIGHING_ROWS = 1500  # enough to weigh a few views
 _WEIGHING_PENALTY = 0.03
@@ -127,7 +126,7 @@ def weigh_views(data: RidgeData) -> NDArray[np.float64]:
     real, means = data.examples.real[rows], targets.mean(axis=0)
     values, wanted = (predictions[:, real] - means).reshape(count, -1), (targets[real] - means).ravel()
     weights = least_squares(values @ values.T, values @ wanted, _WEIGHING_PENALTY)
-    kept = _paying(weights, np.bincount(data.views, data.costs), np.bincount(data.views), VIEW_RETURN)
+    kept = _paying(weights, np.bincount(data.views, data.costs), np.bincount(data.views))
     return weights * kept / weights[kept].sum()
 
 
@@ -139,17 +138,17 @@ def useful_templates(data: RidgeData, view_weights: NDArray[np.float64]) -> NDAr
         assert isinstance(ridge, Ridge)
         counts = (data.examples.targets == DOMINANT).sum(axis=0).clip(1, None)
         uses = np.square(ridge.weights) @ (1 / counts)  # every species counts alike
-        kept[ridge.columns] = _paying(uses, data.costs[ridge.columns], np.ones(len(uses)), TEMPLATE_RETURN)
+        kept[ridge.columns] = _paying(uses, data.costs[ridge.columns], np.ones(len(uses)))
     return kept
 
 
 def _paying(
-    uses: NDArray[np.floating], costs: NDArray[np.number], sizes: NDArray[np.number], needed: float
+    uses: NDArray[np.floating], costs: NDArray[np.number], sizes: NDArray[np.number]
 ) -> NDArray[np.bool_]:
     """Mark the items that pay, and the best of the rest until they hold `MIN_TEMPLATES`."""
     returns = uses / max(uses.sum(), 1e-30) / (costs / costs.sum())
     order = np.argsort(-returns, kind="stable")
-    kept = returns >= needed
+    kept = returns >= MIN_RETURN
     kept[order[np.cumsum(sizes[order]) - sizes[order] < MIN_TEMPLATES]] = True
     return kept
 

@@ -48,7 +48,10 @@ class MatrixSource:
     def read(self, rows: Indices, ids: Sequence[str]) -> NDArray[np.float32]:
         columns = np.array([self._columns[id_] for id_ in ids], np.intp)
         places = np.array([self._rows[row] for row in rows.tolist()], np.intp)
-        return np.asarray(self._matrix[np.ix_(places, columns)], np.float32)
+        scores = np.empty((len(places), len(columns)), np.float32)
+        for place, row in zip(places.tolist(), scores, strict=True):  # several times as fast as `np.ix_`
+            row[:] = self._matrix[place].take(columns)
+        return scores
 
 
 @dataclass(eq=False)

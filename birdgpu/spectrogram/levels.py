@@ -52,7 +52,7 @@ class Spectrogram:
     background: Array  # for each bin, its median over the sounding frames
     peaks: Array  # for each frame, its largest magnitude
     noise: Any  # the median of `background`
-    ceiling: Any  # views cap the magnitude here, or a thump would raise the floor of the score
+    ceiling: Any  # the plain views' cap, which keeps a thump from raising the floor of the score
 
 
 def spectrogram_of(piece: Piece, settings: Settings, device: str | None = None) -> Spectrogram:

@@ -15,7 +15,8 @@ from birdgpu.spectrogram.settings import Settings
 Fingerprint = NDArray[np.uint8]
 """Two bits per sample, for a positive and a negative sign: a row holds eight samples."""
 
-_STRETCH = 1 << 16  # rows of a fingerprint that are searched at a time
+_LANES = 4  # transforms that SciPy does at once, for little more than the cost of one
+_WHITENED = 1 << 15  # samples, at most, that are whitened together
 _COLUMNS = 86  # that are compared: 2 s by default
 _RESIDUE = 1e-3  # of the mean magnitude: under this, a band was filtered out
 _SURE = 12  # standard deviations over all lags, where chance gives about 5
@@ -39,9 +40,25 @@ def excerpt_of(fingerprint: Fingerprint, at_s: float, settings: Settings) -> Fin
 
 def holds_same_sound(excerpt: Fingerprint, other: Fingerprint) -> bool:
     """Say whether `other` holds the sound of the excerpt anywhere."""
-    signs, step = _unpacked(excerpt), max(_STRETCH, len(excerpt))
-    starts = range(0, max(len(other) - len(excerpt), 1), step)
-    return any(_agree(signs, _unpacked(other[start : start + step + len(excerpt)])) for start in starts)
+    signs = _unpacked(excerpt)
+    # Cross-correlation by overlap-save. The padding lets the excerpt begin before the other sound does.
+    padded = np.pad(other, ((len(excerpt), 0), (0, 0)))
+    step = min(-(-len(padded) // _LANES), 3 * len(excerpt))
+    size = fft.next_fast_len(step + len(excerpt), real=True)
+    spectrum = fft.rfft(signs, 8 * size).conj()
+    for first in range(0, len(padded), _LANES * step):
+        blocks = np.zeros((_LANES, 8 * size), np.float32)
+        for lane, block in enumerate(blocks):
+            samples = _unpacked(padded[first + lane * step :][:size])
+            block[: len(samples)] = samples
+        by_lag = fft.irfft(fft.rfft(blocks) * spectrum, 8 * size)[:, : 8 * step]
+        lane, lag = np.unravel_index(np.abs(by_lag).argmax(), by_lag.shape)
+        peak = by_lag[lane, lag]
+        if abs(peak) > _SURE * by_lag.std() and _agree(
+            np.sign(peak) * signs * blocks[lane, lag:][: len(signs)]
+        ):
+            return True
+    return False
 
 
 def _unpacked(fingerprint: Fingerprint) -> NDArray[np.float32]:
@@ -50,21 +67,16 @@ def _unpacked(fingerprint: Fingerprint) -> NDArray[np.float32]:
 
 def _signs(samples: Samples) -> NDArray[np.float32]:
     signal = samples.mean(axis=0)
-    length = fft.next_fast_len(len(signal), real=True)
-    spectrum = fft.rfft(signal, length)
-    magnitude = np.abs(spectrum)
-    spectrum /= magnitude + (_RESIDUE * magnitude.mean() or 1)
-    return np.sign(fft.irfft(spectrum, length)[: len(signal)]) * (signal != 0)
+    count = _LANES * -(-len(signal) // (_LANES * _WHITENED))
+    length = fft.next_fast_len(-(-len(signal) // count), real=True)
+    spectra = fft.rfft(np.pad(signal, (0, count * length - len(signal))).reshape(count, length))
+    magnitude = np.abs(spectra)
+    spectra *= 1 / (magnitude + (_RESIDUE * magnitude.mean() or 1))
+    return np.sign(fft.irfft(spectra, length).ravel()[: len(signal)]) * (signal != 0)
 
 
-def _agree(excerpt: NDArray[np.float32], signal: NDArray[np.float32]) -> bool:
-    length = fft.next_fast_len(len(excerpt) + len(signal), real=True)
-    by_lag = fft.irfft(fft.rfft(signal, length) * fft.rfft(excerpt, length).conj(), length)
-    lag = np.abs(by_lag).argmax()
-    if abs(by_lag[lag]) <= _SURE * by_lag.std():
-        return False
-    # Two very regular calls can agree while they last. A copy agrees between the calls too.
-    products = excerpt * np.roll(np.pad(signal, (0, length - len(signal))), -lag)[: len(excerpt)]
-    parts = np.add.reduceat(products, np.arange(0, len(products), _PART_SAMPLES)) * np.sign(by_lag[lag])
+def _agree(products: NDArray[np.float32]) -> bool:
+    """Two very regular calls can agree while they last. A copy agrees between the calls too."""
+    parts = np.add.reduceat(products, np.arange(0, len(products), _PART_SAMPLES))
     votes = np.count_nonzero(parts)
     return bool(votes >= _MIN_PARTS and (parts < 0).sum() <= _DISSENT * votes)

@@ -86,11 +86,11 @@ def views_of(spectrogram: Spectrogram, views: Sequence[str], settings: Settings)
     """Return the images of one piece or of a batch, by view."""
     images: dict[str, Array] = {}
     geometries = {name: settings.view(name) for name in views}
-    for kind in {view.kind for view in geometries.values()}:
-        pixels = _full_size(spectrogram, kind)
+    for kind, plain in {(view.kind, view.blur is None) for view in geometries.values()}:
+        pixels = _full_size(spectrogram, kind, capped=plain)
         narrowed: dict[int, Array] = {}  # shared by the views with as many frames per column
         for name, view in geometries.items():
-            if view.kind != kind:
+            if (view.kind, view.blur is None) != (kind, plain):
                 continue
             if view.blur is None:
                 images[name] = shrink(pixels, settings)
@@ -105,14 +105,17 @@ def view_of(spectrogram: Spectrogram, view: str, settings: Settings) -> Array:
     return views_of(spectrogram, [view], settings)[view]
 
 
-def _full_size(spectrogram: Spectrogram, kind: str) -> Array:
-    low, high = (0.0 if kind == "linear" else _QUIETEST) * spectrogram.ceiling, spectrogram.ceiling
-    if not isinstance(high, float):
-        low, high = (as_type(level, "float32")[:, None, None] for level in (low, high))
-    pixels = spectrogram.magnitude.clip(low, high)
-    if kind == "denoised":
-        pixels **= 0.5
-        pixels -= spectrogram.background[..., None].clip(low, high) ** 0.5
+def _full_size(spectrogram: Spectrogram, kind: str, *, capped: bool) -> Array:
+    """Only the plain views are `capped`, which also flattens a near call among many faint sounds."""
+    magnitude, ceiling = spectrogram.magnitude, spectrogram.ceiling
+    if not isinstance(ceiling, float):
+        ceiling = as_type(ceiling, "float32")[:, None, None]
+    if kind == "linear":
+        return magnitude.clip(None, ceiling) if capped else magnitude
+    limits = _QUIETEST * ceiling, ceiling if capped else None
+    pixels = magnitude.clip(*limits)
+    pixels **= 0.5
+    pixels -= spectrogram.background[..., None].clip(*limits) ** 0.5
     return pixels
 
 

@@ -21,7 +21,7 @@ from birdgpu.templates.boxes import BoxCuts, CutStatus, Mark, cut_boxes
 from birdgpu.templates.calls import Call, CallFinder, Sound
 from birdgpu.templates.patches import Level, PatchFinder
 
-VERSION = 2
+VERSION = 3
 """Raise it when a recording gives other templates than before."""
 
 

@@ -237,15 +237,14 @@ def mask_own_matches(scores: NDArray[np.float32], groups: Indices, owners: Indic
 
     A template matches its own recording perfectly, which no new recording will do.
     """
-    places = [
-        (np.flatnonzero(groups == owner), np.flatnonzero(owners == owner))
-        for owner in np.intersect1d(groups, owners)
-    ]
-    for rows, columns in places:
-        scores[np.ix_(rows, columns)] = 0
-    best = scores.max(axis=0, initial=0)
-    for rows, columns in places:
-        scores[np.ix_(rows, columns)] = best[columns]
+    order = np.argsort(owners, kind="stable")
+    starts, ends = (np.searchsorted(owners[order], groups, side) for side in ("left", "right"))
+    columns = np.concatenate(
+        [order[:0], *(order[start:end] for start, end in zip(starts, ends, strict=True))]
+    )
+    own = np.repeat(np.arange(len(groups)), ends - starts), columns
+    scores[own] = 0
+    scores[own] = scores.max(axis=0, initial=0)[columns]
 
 
 def row_batches(rows: Indices, width: int) -> list[Indices]:

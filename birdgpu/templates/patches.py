@@ -23,10 +23,11 @@ from birdgpu.spectrogram.settings import VIEWS, Settings, View
 from birdgpu.spectrogram.views import views_of
 from birdgpu.templates.calls import Call, Sound
 
-MIN_PATCHES, MAX_PATCHES = 2, 10  # of each size from one recording
+MIN_PATCHES, MAX_PATCHES = 1, 5  # of each size from one recording
 WHOLE = Box(0.0, math.inf, 0.0, math.inf)
 
-_FIRST_FRAMES = 27  # n patches of each size take n² times so many frames
+_FIRST_FRAMES = 108  # n patches of each size take n² times so many frames
+_STRIDE = 4  # sizes that share out a recording's peaks, in dense levels
 _MIN_COLUMNS = 4  # fewer match any noise well
 _NOISE_COLUMNS = 256  # enough for the median of a row
 
@@ -35,11 +36,15 @@ Image = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Level:
-    """A view, and the sizes (rows × columns) of the patches that are cut from it."""
+    """A view, and the sizes (rows × columns) of the patches that are cut from it.
+
+    In a `dense` level, patches may lie twice as close, but each peak must be the highest around it. Its sizes
+    take turns at the peaks, since all levels would otherwise hold the same few loud notes.
+    """
 
     view: str
     sizes: tuple[tuple[int, int], ...]
-    dense: bool = False  # patches may lie twice as close, but each peak must be the highest around it
+    dense: bool = False
 
 
 LEVELS = (
@@ -70,7 +75,7 @@ def patch_count(frames: float) -> int:
     """Return how many patches of each size a recording gives. A longer one mostly repeats itself.
 
     >>> [patch_count(seconds * 22_050 / 256) for seconds in (1, 5, 20, 600)]
-    [2, 4, 8, 10]
+    [1, 2, 4, 5]
     """
     return min(max(round(math.sqrt(frames / _FIRST_FRAMES)), MIN_PATCHES), MAX_PATCHES)
 
@@ -103,16 +108,14 @@ class PatchFinder:
         names = [name for level in self._levels for name in (level.view, _denoised(level.view))]
         images = views_of(spectrogram, list(dict.fromkeys(names)), self._settings)
         saliences = {name: _salience(to_host(images[name])) for name in dict.fromkeys(names[1::2])}
-        for level in self._levels:
+        for number, level in enumerate(self._levels):
             view, image = self._settings.view(level.view), to_host(images[level.view])
             cutter = _PieceCutter(piece, level.view, view, image, saliences[_denoised(level.view)])
             for box, kept in zip(self._boxes, self._kept, strict=True):
                 limit = self._limit(box) if piece.last else self._count or MAX_PATCHES
-                for size in level.sizes:
-                    patches = [
-                        *kept.get((level.view, size), ()),
-                        *cutter.patches(box, size, limit, level.dense),
-                    ]
+                for place, size in enumerate(level.sizes):
+                    turn = number + place * _STRIDE // len(level.sizes) if level.dense else None
+                    patches = [*kept.get((level.view, size), ()), *cutter.patches(box, size, limit, turn)]
                     kept[level.view, size] = sorted(patches, key=lambda patch: -patch.strength)[:limit]
 
     def patches(self) -> list[list[Call]]:
@@ -168,15 +171,19 @@ class _PieceCutter:
         self._owned = image.shape[1] if piece.last else math.ceil(view.from_plain(piece.owned_columns))
         self._floor = FLOOR * np.ptp(image)
 
-    def patches(self, box: Box, size: tuple[int, int], limit: int, dense: bool) -> Iterator[Call]:
-        """Yield the patches around the box's strongest peaks."""
+    def patches(self, box: Box, size: tuple[int, int], limit: int, turn: int | None) -> Iterator[Call]:
+        """Yield the patches around the box's strongest peaks. Only a size of a dense level has a `turn`."""
         view, (rows, columns) = self._view, self._image.shape
         height, width = min(size[0], rows), min(size[1], columns, view.max_template_columns)
         low, high = _extent(view.row_at(max(box.low_hz, 0)), view.row_at(max(box.high_hz, 0)), rows)
         edges = view.column_at(box.start_s) - self._first, view.column_at(box.end_s) - self._first
         start, end = _extent(*edges, self._owned)
         salience = self._salience[low:high, start:end]
-        for row, column in islice(_peaks(salience, height, width, dense), limit * (width >= _MIN_COLUMNS)):
+        dense = turn is not None
+        wanted = limit * (_STRIDE if dense else 1) * (width >= _MIN_COLUMNS)
+        peaks = list(islice(_peaks(salience, height, width, dense), wanted))
+        stride = max(len(peaks) // limit, 1)
+        for row, column in peaks[(turn or 0) % stride :: stride][:limit]:
             bottom = min(max(low + row - height // 2, 0), rows - height)
             left = min(max(start + column - width // 2, 0), columns - width)
             pixels = self._image[bottom : bottom + height, left : left + width].copy()

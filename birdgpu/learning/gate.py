@@ -1,0 +1,123 @@
+"""The confidence gate, which keeps unfamiliar background from being taken for a species.
+
+The ridges compare a row's scores with one another, so they can name a species where every score is low. The
+trees see only a species' own templates, so they can name it where all templates match well. The gate asks for
+both kinds of evidence:
+
+level    The mean, over the species' templates, of arctanh(score) in standard deviations.
+support  The level plus a term for a ridge's prediction, so that more of one makes up for less of the other.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from birdgpu.learning.examples import DOMINANT, Examples, Indices
+from birdgpu.learning.finishing import rarity_stretch
+from birdgpu.learning.score_sources import ScoreSource
+from birdgpu.templates.bank import Bank
+
+_SHARE_UNDER = 1 / 3  # of the true pairs of recording and species in training
+# Unfamiliar background can match as well as the average recording, whose level is 0. But clean training
+# recordings must not set the thresholds for faint ones, so these stay just above what background reaches.
+_MAX_THRESHOLD, _MAX_SUPPORT = 0.25, 4.6
+_RIDGE_GAIN = 4.0  # levels per unit of asinh(stretch × prediction)
+_MIN_COUNT = 10  # true pairs, and templates of one species
+
+
+@dataclass(frozen=True, eq=False)
+class ConfidenceGate:
+    """Shrinks a high score unless its level and its support are those that true species reach in training."""
+
+    sizes: NDArray[np.int32]  # each species' share of the next two; with 0 it is not checked
+    columns: NDArray[np.int32]
+    weights: NDArray[np.float64]
+    offsets: NDArray[np.float64]  # for each species
+    threshold: float  # of the level
+    per_log_second: float = 0.3  # a best score grows with the length searched
+    steepness: float = 6.0
+    shrink_to: float = 0.15  # what a score is shrunk toward; lower ones stay as they are
+    by_row: bool = False  # whether a row's first species decides for all, which keeps their order
+    member: int | None = None  # the ridge of the support, which is not checked without one
+    stretch: NDArray[np.float64] | float = 0.0  # of its predictions, for each species
+    gain: float = _RIDGE_GAIN
+    min_support: float = 0.0
+
+    def renumbered(self, columns: Indices) -> "ConfidenceGate":
+        return replace(self, columns=columns[self.columns].astype(np.int32))
+
+    def apply(
+        self,
+        predictions: NDArray[np.float32],
+        members: NDArray[np.float32],
+        values: NDArray[np.float32],
+        duration_s: NDArray[np.float64],
+    ) -> NDArray[np.float32]:
+        """Check recordings × species, given the members' predictions and the rows' features and lengths."""
+        levels, ends = np.full(predictions.shape, np.inf), np.cumsum(self.sizes)
+        for species in np.flatnonzero(self.sizes):
+            own = slice(ends[species] - self.sizes[species], ends[species])
+            levels[:, species] = _fisher_z(values[:, self.columns[own]]) @ self.weights[own]
+        levels -= self.offsets + np.log(np.maximum(duration_s, 0.01))[:, None] * self.per_log_second
+        margins = levels - self.threshold
+        if self.member is not None:
+            margins = np.minimum(margins, self.support(levels, members[self.member]) - self.min_support)
+        if self.by_row:
+            margins = np.take_along_axis(margins, predictions.argmax(axis=1, keepdims=True), axis=1)
+        trust = np.exp(self.steepness * np.minimum(margins, 0))
+        shrunk = np.minimum(predictions, self.shrink_to)
+        return (trust * predictions + (1 - trust) * shrunk).astype(np.float32)
+
+    def support(self, levels: NDArray[np.float64], ridge: NDArray[np.float32]) -> NDArray[np.float64]:
+        return levels + self.gain * np.arcsinh(self.stretch * ridge)
+
+
+def fit_gate(
+    examples: Examples,
+    bank: Bank,
+    source: ScoreSource,
+    kept: NDArray[np.bool_],
+    ridge: tuple[int, NDArray[np.float32]] | None,
+) -> ConfidenceGate | None:
+    """Set the thresholds from the examples' scores on other individuals' templates. None if too few.
+
+    `ridge` is the number of the member for the support, and its out-of-fold predictions.
+    """
+    real, owners = examples.subset(np.flatnonzero(examples.real)), examples.owners(bank)
+    columns = [own[kept[own]] for own in examples.columns_by_species(bank)]
+    columns = [own if len(own) >= _MIN_COUNT else own[:0] for own in columns]
+    weights, offsets = [], np.zeros(len(columns))
+    levels = np.full(real.targets.shape, np.nan)  # of the true pairs
+    for species, own in enumerate(columns):
+        if not len(own):
+            continue
+        scores = _fisher_z(source.read(real.rows, [bank.ids[column] for column in own]))
+        others = np.ma.masked_array(scores, real.groups[:, None] == owners[own])
+        mean, spread = others.mean(axis=0).filled(0), others.std(axis=0).filled(1).clip(0.01, None)
+        weights.append(1 / (spread * len(own)))
+        offsets[species] = mean @ weights[-1]
+        true = real.targets[:, species] == DOMINANT
+        levels[true, species] = ((others[true] - mean) / spread).mean(axis=1).filled(np.nan)
+    if (threshold := _reached(levels, _MAX_THRESHOLD)) is None:
+        return None
+    sizes = np.array([len(own) for own in columns], np.int32)
+    templates = sizes, np.concatenate(columns, dtype=np.int32), np.concatenate(weights), offsets
+    gate = ConfidenceGate(*templates, threshold, per_log_second=0, by_row=True)
+    if ridge is None:
+        return gate
+    member, predictions = ridge[0], ridge[1][examples.real]
+    checked = replace(gate, member=member, stretch=rarity_stretch(examples.targets))
+    firsts = (checked.stretch * predictions).argmax(axis=1, keepdims=True)
+    support = _reached(np.take_along_axis(checked.support(levels, predictions), firsts, axis=1), _MAX_SUPPORT)
+    return gate if support is None else replace(checked, min_support=support)
+
+
+def _reached(values: NDArray[np.float64], limit: float) -> float | None:
+    """Return what most of the values that are not NaN reach, up to a limit."""
+    known = values[~np.isnan(values)]
+    return min(float(np.quantile(known, _SHARE_UNDER)), limit) if len(known) >= _MIN_COUNT else None
+
+
+def _fisher_z(scores: NDArray[np.float32]) -> NDArray[np.float64]:
+    return np.arctanh(scores.clip(0, 0.99), dtype=np.float64)
