@@ -18,7 +18,7 @@ RATE = 8000
 SETTINGS = birdgpu.Settings(
     sample_rate=RATE, window=128, hop=64, low_hz=200, high_hz=3800, piece_s=4, max_template_s=0.6
 )
-RECIPE = birdgpu.Recipe(per_species=6, folds=2, trees=2)
+RECIPE = birdgpu.Recipe(per_species=24, folds=2, trees=2)
 SONGS = {"jay": (1000, 2000), "tit": (3000, 2000), "wren": (3400, 3000)}  # from and to, in Hz
 
 

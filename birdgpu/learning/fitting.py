@@ -161,8 +161,15 @@ class _StageFitter:
     def stage(self, chosen: Sequence[int], method: str, *, calibrated: bool = True) -> Stage:
         recipe, targets = self._recipe, self._examples.targets
         predictions = np.stack([self._members.predictions[member] for member in chosen])
+        # Generated noise would give weight to the members that reject it, and not to those that rank species.
+        rows = self._examples.real if method == "blend" else slice(None)
         combiner = fit_combiner(
-            method, predictions, targets, self._tunable, shrinkage=recipe.shrinkage, seed=recipe.seed
+            method,
+            predictions[:, rows],
+            targets[rows],
+            self._tunable,
+            shrinkage=recipe.shrinkage,
+            seed=recipe.seed,
         )
         stage = Stage(list(chosen), combiner, None)
         if not (calibrated and recipe.calibrate):

@@ -25,7 +25,7 @@ class Recipe:
     smile: bool = False
 
     folds: int = 5
-    trees: int = 16  # in each fold
+    trees: int = 8  # in each fold
     max_features: tuple[int, ...] = (30,)
     min_samples_split: tuple[int, ...] = (5,)
     max_negatives: int | None = 1000  # recordings of other species that one forest sees

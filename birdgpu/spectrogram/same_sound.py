@@ -43,7 +43,7 @@ def holds_same_sound(excerpt: Fingerprint, other: Fingerprint) -> bool:
     signs = _unpacked(excerpt)
     # Cross-correlation by overlap-save. The padding lets the excerpt begin before the other sound does.
     padded = np.pad(other, ((len(excerpt), 0), (0, 0)))
-    step = min(-(-len(padded) // _LANES), 3 * len(excerpt))
+    step = _block_length(len(padded), 3 * len(excerpt))
     size = fft.next_fast_len(step + len(excerpt), real=True)
     spectrum = fft.rfft(signs, 8 * size).conj()
     for first in range(0, len(padded), _LANES * step):
@@ -53,12 +53,15 @@ def holds_same_sound(excerpt: Fingerprint, other: Fingerprint) -> bool:
             block[: len(samples)] = samples
         by_lag = fft.irfft(fft.rfft(blocks) * spectrum, 8 * size)[:, : 8 * step]
         lane, lag = np.unravel_index(np.abs(by_lag).argmax(), by_lag.shape)
-        peak = by_lag[lane, lag]
-        if abs(peak) > _SURE * by_lag.std() and _agree(
-            np.sign(peak) * signs * blocks[lane, lag:][: len(signs)]
-        ):
+        peak, products = by_lag[lane, lag], signs * blocks[lane, lag:][: len(signs)]
+        if abs(peak) > _SURE * by_lag.std() and _agree(np.sign(peak) * products):
             return True
     return False
+
+
+def _block_length(total: int, limit: int) -> int:
+    """Return the length of equal blocks that fill every lane. Empty lanes would hide the scatter of lags."""
+    return -(-total // (_LANES * -(-total // (_LANES * limit))))
 
 
 def _unpacked(fingerprint: Fingerprint) -> NDArray[np.float32]:
@@ -67,9 +70,8 @@ def _unpacked(fingerprint: Fingerprint) -> NDArray[np.float32]:
 
 def _signs(samples: Samples) -> NDArray[np.float32]:
     signal = samples.mean(axis=0)
-    count = _LANES * -(-len(signal) // (_LANES * _WHITENED))
-    length = fft.next_fast_len(-(-len(signal) // count), real=True)
-    spectra = fft.rfft(np.pad(signal, (0, count * length - len(signal))).reshape(count, length))
+    length = fft.next_fast_len(_block_length(len(signal), _WHITENED), real=True)
+    spectra = fft.rfft(np.pad(signal, (0, -len(signal) % length)).reshape(-1, length))
     magnitude = np.abs(spectra)
     spectra *= 1 / (magnitude + (_RESIDUE * magnitude.mean() or 1))
     return np.sign(fft.irfft(spectra, length).ravel()[: len(signal)]) * (signal != 0)

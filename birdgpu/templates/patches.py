@@ -56,6 +56,7 @@ LEVELS = (
     Level("linear-8x2-shift1", ((8, 8), (24, 16)), dense=True),
     Level("linear-4x4-shift0", ((16, 8), (48, 12)), dense=True),
     Level("denoised-4x2-shift2", ((12, 16), (20, 8)), dense=True),
+    Level("linear-mel48x8-shift1", ((16, 8), (32, 16)), dense=True),
 )
 """The default model's. All three sound presets have 228 bins, so the sizes suit each of them."""
 
@@ -183,7 +184,10 @@ class _PieceCutter:
         wanted = limit * (_STRIDE if dense else 1) * (width >= _MIN_COLUMNS)
         peaks = list(islice(_peaks(salience, height, width, dense), wanted))
         stride = max(len(peaks) // limit, 1)
-        for row, column in peaks[(turn or 0) % stride :: stride][:limit]:
+        taken = peaks[(turn or 0) % stride :: stride][:limit]
+        if taken and salience[taken[0]] < salience[peaks[0]] / 2:  # a lone call is needed in every size
+            taken[0] = peaks[0]
+        for row, column in taken:
             bottom = min(max(low + row - height // 2, 0), rows - height)
             left = min(max(start + column - width // 2, 0), columns - width)
             pixels = self._image[bottom : bottom + height, left : left + width].copy()

@@ -11,6 +11,7 @@ from birdgpu import BirdgpuError, load_model, save_model
 from birdgpu.core.resources import Resources
 from birdgpu.learning import selection
 from birdgpu.learning.bagging import rows_of_sets
+from birdgpu.learning.combining import Combiner
 from birdgpu.learning.fitting import fit_model
 from birdgpu.learning.score_sources import MatrixSource
 from birdgpu.pipeline.runner import Runner
@@ -69,6 +70,24 @@ def test_a_confident_score_needs_matches_as_good_as_in_training(tmp_path):
     assert_allclose(model.predict(NEW, duration_s=30).max(axis=1), model.predict(NEW).max(axis=1))
     assert model.predict(faint, duration_s=1).max() < 0.3
     assert_array_equal(model.predict(faint, duration_s=30).argsort(), model.predict(faint).argsort())
+
+
+def test_trees_alone_cannot_name_a_species_where_every_template_matches(tmp_path):
+    examples = examples_of("abcdefgh" * 8)
+    bank = bank_of(examples, range(64))
+    source = MatrixSource(scores_of(examples, bank), bank.ids)
+    model = fit_model(examples, bank, source, QUICK, duration_s=np.full(64, 30.0)).model
+    trees = Combiner(np.array([[name == "templates"] * 8 for name in model.members], float))
+    save_model(replace(model, combiner=trees).pruned(), tmp_path / "model.h5")
+    model = load_model(tmp_path / "model.h5")
+    everything = np.random.default_rng(0).uniform(0.5, 0.8, (5, len(model.bank)))
+    assert (
+        np.median(model.predict(everything).max(axis=1))
+        > 0.5
+        > model.predict(everything, duration_s=30).max()
+    )
+    true = scores_of(replace(examples, digests=("",) * 64), model.bank, seed=1)
+    assert np.median(model.predict(true, duration_s=30).max(axis=1)) > 0.5
 
 
 def test_contributions_add_up_to_the_difference_between_two_recordings():

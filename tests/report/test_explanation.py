@@ -10,7 +10,7 @@ import birdgpu
 from birdgpu.formats.table import write_table
 from birdgpu.learning.combining import Combiner
 from birdgpu.learning.features import EMBEDDINGS
-from birdgpu.learning.finishing import ConfidenceGate
+from birdgpu.learning.gate import ConfidenceGate
 from birdgpu.learning.kernel_ridge import fit_kernel_ridge
 from birdgpu.learning.prediction import Predictions, write_predictions
 from tests.report.pages import NAMES, cells_of

@@ -71,3 +71,11 @@ def test_a_shared_sliver_is_too_little(tmp_path):
 
 def test_short_clips_do_not_agree_by_chance(tmp_path):
     assert not any(agree(tmp_path, noisy(seed, 1)[:5500], noisy(9, 5)) for seed in range(5))
+
+
+@pytest.mark.parametrize("seconds", range(18, 30, 2))
+def test_two_steady_trills_of_one_rate_are_not_the_same_sound(tmp_path, seconds):
+    def trill(seed, seconds):
+        return np.resize(noisy(5, 1)[:50], seconds * RATE) * 10 + noisy(seed, seconds) / 100
+
+    assert not agree(tmp_path, trill(0, 3), trill(1, seconds))

@@ -113,6 +113,14 @@ def test_pytorch_gives_the_scores_of_numpy_on_real_recordings(real_data, device)
         assert_scores_agree(path, device)
 
 
+@pytest.mark.parametrize("view", ["linear-4x2", "denoised-mel32x2"])
+def test_a_near_call_keeps_its_shape_among_many_faint_sounds(view):
+    call, quiet = sweep(0.3, 2000, 4000, 0.5), noise(10, 1e-5)
+    busy = with_calls(quiet, sweep(0.1, 6000, 6500, 1e-4), np.arange(0.2, 9.5, 0.4))
+    alone, among = (image_of_signal(with_calls(bed, call, [5.0]), RATE, view=view) for bed in (quiet, busy))
+    assert np.corrcoef(alone.ravel(), among.ravel())[0, 1] > 0.99
+
+
 def test_a_device_that_is_not_there_is_a_clear_error():
     with pytest.raises(EngineUnavailableError, match="do not run on cuda:99"):
         image_of_signal(np.ones(5000), 22_050, device="cuda:99")

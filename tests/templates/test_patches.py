@@ -32,12 +32,22 @@ def test_the_first_patch_of_every_level_and_size_lies_on_the_call(tmp_path):
     kinds = [(level.view, size) for level in LEVELS for size in level.sizes]
     assert [(patch.view, patch.pixels.shape) for patch in patches[: len(kinds)]] == kinds
     assert all(holds(patch.box, 2.05, 3300) for patch in patches[: len(kinds)])
-    assert max(Counter((patch.view, patch.pixels.shape) for patch in patches).values()) == 4
+    assert max(Counter((patch.view, patch.pixels.shape) for patch in patches).values()) == 2
     for patch in patches[: len(kinds)]:
         image, (height, width) = birdgpu.image_of_file(path, SETTINGS, patch.view), patch.pixels.shape
         assert_array_equal(
             patch.pixels, image[patch.row : patch.row + height, patch.column : patch.column + width]
         )
+
+
+def test_the_sizes_share_out_the_notes_of_a_song(tmp_path):
+    starts_s = 0.5 + np.arange(8) * 0.55
+    save(path := tmp_path / "a.wav", with_calls(noise(5), sweep(0.1, 3200, 3400), starts_s))
+    levels = [Level(f"denoised-4x2-shift{shift}", ((12, 8),), dense=True) for shift in range(4)]
+    [patches] = patches_of(path, levels)
+    assert [sum(holds(patch.box, start_s + 0.05, 3300) for patch in patches) for start_s in starts_s] == [
+        1
+    ] * 8
 
 
 def test_each_box_gives_its_own_call_in_any_piece(tmp_path):
