@@ -54,17 +54,16 @@ def show(result: CrossValidation, *, stages: bool) -> None:
 
 
 def run_default(dataset: Dataset, seeds: int, options: dict[str, Any]) -> None:
-    """With BirdNET's embeddings. The row "blend without embeddings" is the default model."""
-    features, maps = Path(str(dataset.path)).with_name("birdnet.npz"), []
-    for seed in range(seeds):
-        with timed(f"The default preset, seed {seed}"):
-            show(
-                result := cross_validate(dataset, None, Recipe(seed=seed), features=features, **options),
-                stages=True,
-            )
-        maps.append([stage.map for stage in result.stages.values()])
-    for name, mean in zip(result.stages, np.mean(maps, axis=0), strict=True):
-        print(f"mean MAP of {name}: {mean:.3f}")
+    """Without and with BirdNET's embeddings."""
+    for label, features in ("", None), (" with embeddings", Path(str(dataset.path)).with_name("birdnet.npz")):
+        maps = []
+        for seed in range(seeds):
+            with timed(f"The default preset{label}, seed {seed}"):
+                result = cross_validate(dataset, None, Recipe(seed=seed), features=features, **options)
+                show(result, stages=True)
+            maps.append([stage.map for stage in result.stages.values()])
+        for name, mean in zip(result.stages, np.mean(maps, axis=0), strict=True):
+            print(f"mean MAP of {name}{label}: {mean:.3f}")
 
 
 def run(table: str, dataset: Dataset, paper: Recipe, options: dict[str, Any]) -> None:

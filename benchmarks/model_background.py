@@ -33,20 +33,21 @@ def false_hits(model: Model, folder: Path, empty: Path) -> None:
 
 
 def long_recordings(folder: Path, empty: Path, work: Path | None) -> None:
-    """Put a held-out recording of each species, cut to 30 s, into ten minutes of background at -20 dB."""
+    """Put a held-out recording of each species, cut to 30 s, into background at -20 dB, short and long."""
     held_out, training = by_individual(data_folder(), 3)
     model, patchwork = train_model(training, threads=1, work=work).model, soundfile.read(empty)[0]
     hiss = np.random.default_rng(0).standard_normal(len(patchwork))
-    print("\nIts species, and the best other one: alone, in white noise, and in NIPS4B's empty clips")
+    print("\nIts species and the best other: in 30 s and 10 min of white noise, then of NIPS4B's empty clips")
     for species, recording in {r.species[0]: r for r in reversed(held_out.recordings)}.items():
         with open_decoder(recording.path) as decoder:
             sound = np.concatenate(list(decoder.blocks())).mean(axis=1)
             clip = soxr.resample(sound, decoder.rate, RATE)[: CLIP_S * RATE]
-        paths = [write_sound(folder / "clip.wav", clip)]
+        paths: list[Path] = []
         for quiet in hiss, patchwork:
             long = (quiet * (0.1 * clip.std() / quiet.std())).astype(np.float32)
-            long[LONG_S // 2 * RATE :][: len(clip)] += clip
-            paths.append(write_sound(folder / f"long{len(paths)}.wav", long))
+            short = long[LONG_S // 2 * RATE :][: CLIP_S * RATE]
+            short[: len(clip)] += clip
+            paths += [write_sound(folder / f"{len(paths) + n}.wav", s) for n, s in enumerate([short, long])]
         own, scores = (
             model.species.index(species),
             predict_recordings(model, paths, threads=1).predictions.scores,

@@ -14,7 +14,6 @@ from birdgpu.core.errors import BirdgpuError, UsageError
 from birdgpu.core.files import StrPath
 from birdgpu.core.hdf5 import kind_of
 from birdgpu.core.resources import DECODE_TIMEOUT_S, Device, Devices, Progress, Resources, no_progress
-from birdgpu.extraction.extractors import Windows
 from birdgpu.formats.memory import TableLike
 from birdgpu.formats.names import listed
 from birdgpu.formats.records import Dataset, Recording
@@ -25,7 +24,14 @@ from birdgpu.learning.fitting import Fit
 from birdgpu.learning.folds import assign_folds
 from birdgpu.learning.members import SELECTED
 from birdgpu.learning.model import Model
-from birdgpu.learning.prediction import Predictions, Rows, join_rows, read_rows, write_predictions
+from birdgpu.learning.prediction import (
+    Predictions,
+    Rows,
+    join_rows,
+    overlapping_windows,
+    read_rows,
+    write_predictions,
+)
 from birdgpu.learning.recipe import Recipe
 from birdgpu.learning.session import Session, open_session, read_inputs
 from birdgpu.learning.species_filter import SpeciesFilter, value_of, values_of
@@ -195,7 +201,7 @@ class _HeldOut:
         features = np.hstack([scores[:, :0], *(values[test] for values in session.features.values())])
         rows = [Rows(scores[n, None], features[n, None], seconds[n, None]) for n in range(len(test))]
         if model.window_s is not None:
-            long = [n for n in range(len(test)) if Windows(model.window_s).count(seconds[n]) > 1]
+            long = [n for n in range(len(test)) if overlapping_windows(model.window_s).count(seconds[n]) > 1]
             files = [session.files[test[n]] for n in long]
             _, windows = read_rows(model, files, session.feature_sets, session.runner, session.store)
             for n, windowed in zip(long, windows, strict=True):

@@ -71,14 +71,17 @@ class Embeddings:
         cause = f"has no vector in {self.path}"
         return pooled, [f if f.error or self._rows[f.location] else f.unreadable(cause) for f in files]
 
-    def in_windows(self, file: AudioFile, starts_s: NDArray[np.float64]) -> NDArray[np.float32]:
+    def in_windows(
+        self, file: AudioFile, starts_s: NDArray[np.float64], ends_s: NDArray[np.float64]
+    ) -> NDArray[np.float32]:
         """Return windows × features, from the vectors whose middle is in each, or else from all."""
         rows = self._rows[file.location]
         values, middles = self._vectors.values[rows], self._vectors.spans[rows].mean(axis=1)
-        windows = np.where(np.isnan(middles), -1, np.searchsorted(starts_s, middles, "right") - 1)
+        order = np.argsort(middles, kind="stable")  # with the vectors that have no time last
+        firsts, ends = np.searchsorted(middles[order], [starts_s, np.append(ends_s[:-1], np.inf)])
         pooled = np.tile(_pool(values), (len(starts_s), 1))
-        for window in np.unique(windows[windows >= 0]):
-            pooled[window] = _pool(values[windows == window])
+        for window in np.flatnonzero(ends > firsts):
+            pooled[window] = _pool(values[order[firsts[window] : ends[window]]])
         return pooled
 
 

@@ -18,7 +18,6 @@ from birdgpu.learning.finishing import rarity_stretch
 from birdgpu.learning.score_sources import ScoreSource
 from birdgpu.templates.bank import Bank
 
-_SHARE_UNDER = 1 / 3  # of the true pairs of recording and species in training
 # Unfamiliar background can match as well as the average recording, whose level is 0. But clean training
 # recordings must not set the thresholds for faint ones, so these stay just above what background reaches.
 _MAX_THRESHOLD, _MAX_SUPPORT = 0.25, 4.6
@@ -28,7 +27,7 @@ _MIN_COUNT = 10  # true pairs, and templates of one species
 
 @dataclass(frozen=True, eq=False)
 class ConfidenceGate:
-    """Shrinks a high score unless its level and its support are those that true species reach in training."""
+    """Shrinks a high score unless its level and its support are those that are typical of a true species."""
 
     sizes: NDArray[np.int32]  # each species' share of the next two; with 0 it is not checked
     columns: NDArray[np.int32]
@@ -99,7 +98,7 @@ def fit_gate(
         offsets[species] = mean @ weights[-1]
         true = real.targets[:, species] == DOMINANT
         levels[true, species] = ((others[true] - mean) / spread).mean(axis=1).filled(np.nan)
-    if (threshold := _reached(levels, _MAX_THRESHOLD)) is None:
+    if (threshold := _typical(levels, _MAX_THRESHOLD)) is None:
         return None
     sizes = np.array([len(own) for own in columns], np.int32)
     templates = sizes, np.concatenate(columns, dtype=np.int32), np.concatenate(weights), offsets
@@ -109,14 +108,14 @@ def fit_gate(
     member, predictions = ridge[0], ridge[1][examples.real]
     checked = replace(gate, member=member, stretch=rarity_stretch(examples.targets))
     firsts = (checked.stretch * predictions).argmax(axis=1, keepdims=True)
-    support = _reached(np.take_along_axis(checked.support(levels, predictions), firsts, axis=1), _MAX_SUPPORT)
+    support = _typical(np.take_along_axis(checked.support(levels, predictions), firsts, axis=1), _MAX_SUPPORT)
     return gate if support is None else replace(checked, min_support=support)
 
 
-def _reached(values: NDArray[np.float64], limit: float) -> float | None:
-    """Return what most of the values that are not NaN reach, up to a limit."""
+def _typical(values: NDArray[np.float64], limit: float) -> float | None:
+    """Return the median of the values that are not NaN, up to a limit."""
     known = values[~np.isnan(values)]
-    return min(float(np.quantile(known, _SHARE_UNDER)), limit) if len(known) >= _MIN_COUNT else None
+    return min(float(np.median(known)), limit) if len(known) >= _MIN_COUNT else None
 
 
 def _fisher_z(scores: NDArray[np.float32]) -> NDArray[np.float64]:

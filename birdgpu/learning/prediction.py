@@ -216,6 +216,11 @@ def sets_for(model: Model, features: StrPath | None, paths: Sequence[Path]) -> d
     return sets
 
 
+def overlapping_windows(length_s: float) -> Windows:
+    """Windows overlap by half, so that a song on the edge of one lies whole in another."""
+    return Windows(length_s, length_s / 2)
+
+
 def read_rows(
     model: Model,
     files: Sequence[AudioFile],
@@ -230,7 +235,9 @@ def read_rows(
     if model.window_s is not None:
         # Only the best window counts, so it hardly matters which of two a match on the edge falls in.
         run = math.ceil(min(model.window_s, model.bank.settings.piece_s) / model.bank.settings.column_s / 2)
-        extractor = WindowScores(model.bank, Windows(model.window_s), positions=positions, run=run)
+        extractor = WindowScores(
+            model.bank, overlapping_windows(model.window_s), positions=positions, run=run
+        )
     files, whole = runner.run(extractor, files, store), np.empty((len(files), 0), np.float32)
     for feature_set in sets.values():
         features, again = feature_set.features(files, runner, store)
@@ -244,10 +251,11 @@ def read_rows(
             return None
         if len(scores := arrays["scores"]) == 1:
             return Rows(scores, features[None], np.array([file.duration_s]), arrays)
-        starts_s, features = arrays["window_start_s"], np.tile(features, (len(scores), 1))
+        starts_s, ends_s = arrays["window_start_s"], arrays["window_end_s"]
+        features = np.tile(features, (len(scores), 1))
         if isinstance(embeddings := sets.get(EMBEDDINGS), Embeddings):
-            features[:, -embeddings.width :] = embeddings.in_windows(file, starts_s)
-        return Rows(scores, features, arrays["window_end_s"] - starts_s, arrays)
+            features[:, -embeddings.width :] = embeddings.in_windows(file, starts_s, ends_s)
+        return Rows(scores, features, ends_s - starts_s, arrays)
 
     return files, map(rows_of, files, store.read(extractor, files), whole)
 

@@ -21,7 +21,7 @@ MEMBERS = "ridge", "ridge, sharp"
 uses only the closest matches, and does better on one loud singer from a new place."""
 SHARPNESS = 1.2
 MIN_TEMPLATES = 4000  # matching fewer costs less than decoding, so none of them is dropped
-MIN_RETURN = 0.5  # the share of the weights that each share of the cost must bring
+MIN_RETURN = 2 / 3  # the share of the weights that each share of the cost must bring
 
 _WEIGHING_ROWS = 1500  # enough to weigh a few views
 _WEIGHING_PENALTY = 0.03

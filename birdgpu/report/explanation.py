@@ -58,7 +58,7 @@ def predict_in_detail(
 
 
 def _window(rows: Rows, number: int) -> WindowDetail:
-    start_s = float(rows.duration_s[:number].sum())
+    start_s = float(rows.arrays["window_start_s"][number]) if number else 0.0
     matches = (rows.arrays[name][number].copy() for name in ("scores", "start_s", "low_hz"))
     scores, starts_s, lows_hz = matches
     span_s = start_s, start_s + float(rows.duration_s[number])

@@ -58,5 +58,6 @@ def test_a_window_pools_its_own_vectors_or_else_all(songs, tmp_path):
     path = songs / "test/arch/0.wav"
     times = {"start_s": [0, 3, 9], "end_s": [3, 6, 12]}
     np.savez(tmp_path / "v.npz", files=[str(path)] * 3, features=[[1], [3], [8]], **times)
-    pooled = Embeddings(tmp_path / "v.npz", [path]).in_windows(locate([path])[0], np.array([0, 10, 20]))
-    assert pooled.tolist() == [[2, 3], [8, 8], [4, 8]]
+    starts_s = np.array([0, 4, 10, 20])
+    pooled = Embeddings(tmp_path / "v.npz", [path]).in_windows(locate([path])[0], starts_s, starts_s + 10)
+    assert pooled.tolist() == [[2, 3], [5.5, 8], [8, 8], [4, 8]]

@@ -80,12 +80,9 @@ def test_trees_alone_cannot_name_a_species_where_every_template_matches(tmp_path
     trees = Combiner(np.array([[name == "templates"] * 8 for name in model.members], float))
     save_model(replace(model, combiner=trees).pruned(), tmp_path / "model.h5")
     model = load_model(tmp_path / "model.h5")
-    everything = np.random.default_rng(0).uniform(0.5, 0.8, (5, len(model.bank)))
-    assert (
-        np.median(model.predict(everything).max(axis=1))
-        > 0.5
-        > model.predict(everything, duration_s=30).max()
-    )
+    everything = np.random.default_rng(0).uniform(0.5, 0.8, (40, len(model.bank)))
+    unchecked, checked = (np.median(model.predict(everything, duration_s=s).max(axis=1)) for s in (None, 30))
+    assert unchecked > 0.5 > checked
     true = scores_of(replace(examples, digests=("",) * 64), model.bank, seed=1)
     assert np.median(model.predict(true, duration_s=30).max(axis=1)) > 0.5
 

@@ -65,7 +65,7 @@ def test_the_embeddings_share_of_the_best_window_stands_apart(trained, tmp_path,
     added, total, terms = sum_and_total(page)
     assert added == pytest.approx(total, abs=4e-3)
     assert float(terms["The embeddings, together"]) > 0.5
-    assert any("best window" in text for text in terms)
+    assert any("best window, 10.0 to 20.0" in text or "best window, 15.0 to" in text for text in terms)
 
 
 def test_right_predictions_are_no_mistakes_and_silence_has_no_species(trained, tmp_path, visit):
