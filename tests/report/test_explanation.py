@@ -48,7 +48,8 @@ def test_the_gate_and_the_species_list_are_among_the_terms(trained, tmp_path, vi
 def test_the_embeddings_share_of_the_best_window_stands_apart(trained, tmp_path, visit):
     model, (song, rate) = birdgpu.load_model(trained / "model.h5"), soundfile.read(trained / "new/arch.wav")
     soundfile.write(long := tmp_path / "long.wav", np.append(np.zeros(20 * rate), song), rate)
-    np.savez(vectors := tmp_path / "v.npz", files=["long.wav"], features=np.eye(3)[:1])
+    times = {"start_s": [0, 20], "end_s": [1, 21]}
+    np.savez(vectors := tmp_path / "v.npz", files=["long.wav"] * 2, features=[[1, 1, 1], [1, 0, 0]], **times)
     ridge = fit_kernel_ridge(EMBEDDINGS, *(np.float32(np.tile(np.eye(3), n)) for n in (2, 1)), 3)
     alone = {
         "members": (EMBEDDINGS,),
@@ -65,7 +66,7 @@ def test_the_embeddings_share_of_the_best_window_stands_apart(trained, tmp_path,
     added, total, terms = sum_and_total(page)
     assert added == pytest.approx(total, abs=4e-3)
     assert float(terms["The embeddings, together"]) > 0.5
-    assert any("best window, 10.0 to 20.0" in text or "best window, 15.0 to" in text for text in terms)
+    assert any("best window, 15.0 to" in text for text in terms)
 
 
 def test_right_predictions_are_no_mistakes_and_silence_has_no_species(trained, tmp_path, visit):
