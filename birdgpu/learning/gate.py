@@ -27,7 +27,7 @@ _MIN_COUNT = 10  # true pairs, and templates of one species
 
 @dataclass(frozen=True, eq=False)
 class ConfidenceGate:
-    """Shrinks a high score unless its level and its support are those that are typical of a true species."""
+    """Shrinks a high score whose level or support is under a limit. Faint training sets lower the limits."""
 
     sizes: NDArray[np.int32]  # each species' share of the next two; with 0 it is not checked
     columns: NDArray[np.int32]
@@ -98,7 +98,11 @@ def fit_gate(
         offsets[species] = mean @ weights[-1]
         true = real.targets[:, species] == DOMINANT
         levels[true, species] = ((others[true] - mean) / spread).mean(axis=1).filled(np.nan)
-    if (threshold := _typical(levels, _MAX_THRESHOLD)) is None:
+    # At least half of the true pairs must pass, and more as one species fills the rows, since its own
+    # average then becomes the level 0.
+    shares = (real.targets == DOMINANT).mean(axis=0)
+    under = (1 - shares @ shares / shares.sum()) / 2
+    if (threshold := _quantile(levels, under, _MAX_THRESHOLD)) is None:
         return None
     sizes = np.array([len(own) for own in columns], np.int32)
     templates = sizes, np.concatenate(columns, dtype=np.int32), np.concatenate(weights), offsets
@@ -108,14 +112,15 @@ def fit_gate(
     member, predictions = ridge[0], ridge[1][examples.real]
     checked = replace(gate, member=member, stretch=rarity_stretch(examples.targets))
     firsts = (checked.stretch * predictions).argmax(axis=1, keepdims=True)
-    support = _typical(np.take_along_axis(checked.support(levels, predictions), firsts, axis=1), _MAX_SUPPORT)
+    supports = np.take_along_axis(checked.support(levels, predictions), firsts, axis=1)
+    support = _quantile(supports, under, _MAX_SUPPORT)
     return gate if support is None else replace(checked, min_support=support)
 
 
-def _typical(values: NDArray[np.float64], limit: float) -> float | None:
-    """Return the median of the values that are not NaN, up to a limit."""
+def _quantile(values: NDArray[np.float64], share: float, limit: float) -> float | None:
+    """Return a quantile of the values that are not NaN, up to a limit, or None if they are too few."""
     known = values[~np.isnan(values)]
-    return min(float(np.median(known)), limit) if len(known) >= _MIN_COUNT else None
+    return min(float(np.quantile(known, share)), limit) if len(known) >= _MIN_COUNT else None
 
 
 def _fisher_z(scores: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from birdgpu.core.arrays import Array, as_type, beside, is_tensor, library_of, transposed
+from birdgpu.core.arrays import Array, as_type, beside, is_tensor, library_of, may_be_any, transposed
 from birdgpu.core.files import StrPath
 from birdgpu.core.resources import Device, device_name
 from birdgpu.spectrogram.levels import Spectrogram, measure_batch, recorded_bins, spectrogram_of
@@ -17,6 +17,7 @@ from birdgpu.spectrogram.stft import Strip, frames_in, strip_magnitudes
 from birdgpu.spectrogram.waveform import Pair
 
 _QUIETEST = 1e-5  # of the ceiling: under this lies the FFT's rounding, which a square root would magnify
+_KNEE = 3.0  # times the ceiling: above this, a compressed magnitude grows as its square root
 _BLOCK_COLUMNS = 8  # at least the width of the blur
 _BLOCK_ROWS = 16
 
@@ -106,10 +107,15 @@ def view_of(spectrogram: Spectrogram, view: str, settings: Settings) -> Array:
 
 
 def _full_size(spectrogram: Spectrogram, kind: str, *, capped: bool) -> Array:
-    """Only the plain views are `capped`, which also flattens a near call among many faint sounds."""
+    """A thump must not raise the floor of the score, so loud pixels are `capped` or else compressed.
+
+    The cap of the plain views also flattens a near call among many faint sounds. Compression keeps its shape.
+    """
     magnitude, ceiling = spectrogram.magnitude, spectrogram.ceiling
     if not isinstance(ceiling, float):
         ceiling = as_type(ceiling, "float32")[:, None, None]
+    if not capped and may_be_any(spectrogram.peaks[..., None, :] > _KNEE * ceiling):
+        magnitude = library_of(magnitude).minimum(magnitude, magnitude**0.5 * (_KNEE * ceiling) ** 0.5)
     if kind == "linear":
         return magnitude.clip(None, ceiling) if capped else magnitude
     limits = _QUIETEST * ceiling, ceiling if capped else None

@@ -27,7 +27,7 @@ MIN_PATCHES, MAX_PATCHES = 1, 5  # of each size from one recording
 WHOLE = Box(0.0, math.inf, 0.0, math.inf)
 
 _FIRST_FRAMES = 108  # n patches of each size take n² times so many frames
-_STRIDE = 4  # sizes that share out a recording's peaks, in dense levels
+_STRIDE = 4  # peaks that a dense level finds for each patch that it keeps
 _MIN_COLUMNS = 4  # fewer match any noise well
 _NOISE_COLUMNS = 256  # enough for the median of a row
 

@@ -87,6 +87,17 @@ def test_trees_alone_cannot_name_a_species_where_every_template_matches(tmp_path
     assert np.median(model.predict(true, duration_s=30).max(axis=1)) > 0.5
 
 
+def test_a_model_of_one_species_does_not_doubt_half_of_its_recordings():
+    examples = examples_of("a" * 30)
+    examples = replace(examples, real=examples.rows < 24, targets=np.float32(examples.rows < 24)[:, None])
+    bank = bank_of(examples, range(24))
+    scores, new = (scores_of(replace(examples, digests=("",) * 30), bank, seed=seed) for seed in (0, 1))
+    scores[24:] = np.random.default_rng(0).uniform(0, 0.3, scores[24:].shape)
+    model = fit_model(examples, bank, MatrixSource(scores, bank.ids), QUICK, duration_s=np.ones(30)).model
+    assert np.isclose(model.predict(new, duration_s=1), model.predict(new)).mean() > 0.8
+    assert model.predict(new / 2, duration_s=1).max() < 0.2
+
+
 def test_contributions_add_up_to_the_difference_between_two_recordings():
     model = fit()
     combined = model.combiner.apply(model.predict_members(NEW[:2]))[:, 0]

@@ -5,6 +5,7 @@ import pytest
 from scipy.ndimage import gaussian_filter
 from scipy.signal import get_window
 
+from birdgpu import match_templates
 from birdgpu.core.errors import EngineUnavailableError, UsageError
 from birdgpu.spectrogram.pieces import PieceStream
 from birdgpu.spectrogram.settings import PRESETS, VIEWS, Settings
@@ -119,6 +120,15 @@ def test_a_near_call_keeps_its_shape_among_many_faint_sounds(view):
     busy = with_calls(quiet, sweep(0.1, 6000, 6500, 1e-4), np.arange(0.2, 9.5, 0.4))
     alone, among = (image_of_signal(with_calls(bed, call, [5.0]), RATE, view=view) for bed in (quiet, busy))
     assert np.corrcoef(alone.ravel(), among.ravel())[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("view", ["linear-4x2", "denoised-mel32x2"])
+def test_a_faint_call_still_matches_beside_a_full_scale_thump(view):
+    faint = with_calls(noise(10, 1e-6), sweep(0.3, 2000, 4000, 1e-5), [1.0])
+    quiet, loud = (
+        image_of_signal(with_calls(faint, sweep(0.1, 300, 300, a), [8.0]), RATE, view=view) for a in (0, 1)
+    )
+    assert match_templates([loud], [quiet[8:24, 40:60]], [8]).scores.item() > 0.99
 
 
 def test_a_device_that_is_not_there_is_a_clear_error():
