@@ -17,7 +17,8 @@ from birdgpu.spectrogram.stft import Strip, frames_in, strip_magnitudes
 from birdgpu.spectrogram.waveform import Pair
 
 _QUIETEST = 1e-5  # of the ceiling: under this lies the FFT's rounding, which a square root would magnify
-_KNEE = 3.0  # times the ceiling: above this, a compressed magnitude grows as its square root
+_LIMIT = 3.0  # times the ceiling
+_TINY = 1e-30
 _BLOCK_COLUMNS = 8  # at least the width of the blur
 _BLOCK_ROWS = 16
 
@@ -88,7 +89,7 @@ def views_of(spectrogram: Spectrogram, views: Sequence[str], settings: Settings)
     images: dict[str, Array] = {}
     geometries = {name: settings.view(name) for name in views}
     for kind, plain in {(view.kind, view.blur is None) for view in geometries.values()}:
-        pixels = _full_size(spectrogram, kind, capped=plain)
+        pixels = _full_size(spectrogram, kind, settings, plain=plain)
         narrowed: dict[int, Array] = {}  # shared by the views with as many frames per column
         for name, view in geometries.items():
             if (view.kind, view.blur is None) != (kind, plain):
@@ -106,23 +107,36 @@ def view_of(spectrogram: Spectrogram, view: str, settings: Settings) -> Array:
     return views_of(spectrogram, [view], settings)[view]
 
 
-def _full_size(spectrogram: Spectrogram, kind: str, *, capped: bool) -> Array:
-    """A thump must not raise the floor of the score, so loud pixels are `capped` or else compressed.
+def _full_size(spectrogram: Spectrogram, kind: str, settings: Settings, *, plain: bool) -> Array:
+    """A thump must not raise the floor of the score. The `plain` views cap it, and the others turn it down.
 
-    The cap of the plain views also flattens a near call among many faint sounds. Compression keeps its shape.
+    A cap also flattens a near call among many faint sounds, whereas a limiter keeps its shape.
     """
-    magnitude, ceiling = spectrogram.magnitude, spectrogram.ceiling
+    ceiling = spectrogram.ceiling
     if not isinstance(ceiling, float):
         ceiling = as_type(ceiling, "float32")[:, None, None]
-    if not capped and may_be_any(spectrogram.peaks[..., None, :] > _KNEE * ceiling):
-        magnitude = library_of(magnitude).minimum(magnitude, magnitude**0.5 * (_KNEE * ceiling) ** 0.5)
-    if kind == "linear":
-        return magnitude.clip(None, ceiling) if capped else magnitude
-    limits = _QUIETEST * ceiling, ceiling if capped else None
-    pixels = magnitude.clip(*limits)
-    pixels **= 0.5
-    pixels -= spectrogram.background[..., None].clip(*limits) ** 0.5
-    return pixels
+    low, high = (0.0 if kind == "linear" else _QUIETEST) * ceiling, ceiling if plain else None
+    pixels = spectrogram.magnitude.clip(low, high) if plain or kind == "denoised" else spectrogram.magnitude
+    if kind == "denoised":
+        pixels **= 0.5
+        pixels -= spectrogram.background[..., None].clip(low, high) ** 0.5
+    peaks, limit = spectrogram.peaks[..., None, :], _LIMIT * ceiling + _TINY
+    if plain or not may_be_any(peaks > limit):
+        return pixels
+    gains = _limiter_gains(peaks / limit, max(settings.max_template_columns * settings.downsample // 5, 1))
+    return pixels * (gains if kind == "linear" else gains**0.5)
+
+
+def _limiter_gains(peaks: Array, block: int) -> Array:
+    """Return a gain per frame that keeps `peaks` under 1, and is held for a `block` on each side of a peak."""
+    xp, frames = library_of(peaks), peaks.shape[-1]
+    places = beside(np.arange(-2 * block, (frames // block + 3) * block).clip(0, frames - 1), peaks)
+    levels = xp.log(xp.amax(peaks[..., places].reshape(*peaks.shape[:-1], -1, block), -1).clip(1, None))
+    edges = xp.maximum(levels[..., :-1], levels[..., 1:])
+    edges = xp.maximum(edges[..., :-2], edges[..., 2:])  # each is the highest of the four blocks around it
+    ramp = beside(np.arange(block, dtype=np.float32) / block, peaks)
+    between = edges[..., :-1, None] * (1 - ramp) + edges[..., 1:, None] * ramp
+    return xp.exp(-between.reshape(*peaks.shape[:-1], -1)[..., :frames])
 
 
 def shrink(pixels: Array, settings: Settings) -> Array:

@@ -7,9 +7,10 @@ from scipy.signal import get_window
 
 from birdgpu import match_templates
 from birdgpu.core.errors import EngineUnavailableError, UsageError
-from birdgpu.spectrogram.pieces import PieceStream
+from birdgpu.spectrogram.pieces import PieceStream, whole_piece
 from birdgpu.spectrogram.settings import PRESETS, VIEWS, Settings
-from birdgpu.spectrogram.views import image_of_file, image_of_signal, images_of, shrink
+from birdgpu.spectrogram.stft import Strip
+from birdgpu.spectrogram.views import image_of_file, image_of_signal, images_of, shrink, stacked_images
 from tests.spectrogram.sounds import RATE, best_score, noise, save, sweep, with_calls
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -129,6 +130,26 @@ def test_a_faint_call_still_matches_beside_a_full_scale_thump(view):
         image_of_signal(with_calls(faint, sweep(0.1, 300, 300, a), [8.0]), RATE, view=view) for a in (0, 1)
     )
     assert match_templates([loud], [quiet[8:24, 40:60]], [8]).scores.item() > 0.99
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_turns_down_thumps_as_each_piece_alone_does(device):
+    pytest.importorskip("torchaudio")
+    settings, views = Settings(), ["linear-4x2", "denoised-mel32x8"]
+    faint = [with_calls(noise(s, 1e-5), sweep(0.1, 6000, 6500, 1e-4), [0.2, 0.6, 1.0]) for s in (2.4, 7, 3)]
+    thumped = (with_calls(sound, sweep(0.1, 300, 300, 0.9), [2.25]) for sound in faint[:2])
+    pieces = [
+        whole_piece(sound[: len(sound) // 256 * 256], RATE, settings)
+        for sound in (*thumped, faint[2], np.zeros(512))
+    ]
+    shapes = np.array([piece.samples.shape for piece in pieces])
+    strip = Strip(
+        np.hstack([piece.samples[0] for piece in pieces]), shapes[:, 1].cumsum() - shapes[:, 1], shapes
+    )
+    for view, (stack, widths) in stacked_images(strip, pieces, settings, views, device).items():
+        for piece, image, width in zip(pieces, stack.cpu().numpy(), widths, strict=True):
+            alone = images_of(piece, settings, [view])[view]
+            np.testing.assert_allclose(image[:, :width], alone, atol=1e-4 * np.ptp(alone))
 
 
 def test_a_device_that_is_not_there_is_a_clear_error():
