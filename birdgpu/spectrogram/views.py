@@ -17,7 +17,7 @@ from birdgpu.spectrogram.stft import Strip, frames_in, strip_magnitudes
 from birdgpu.spectrogram.waveform import Pair
 
 _QUIETEST = 1e-5  # of the ceiling: under this lies the FFT's rounding, which a square root would magnify
-_LIMIT = 3.0  # times the ceiling
+_LIMIT = 10.0  # times the ceiling, where the floor of the score reaches the background
 _TINY = 1e-30
 _BLOCK_COLUMNS = 8  # at least the width of the blur
 _BLOCK_ROWS = 16
@@ -128,7 +128,7 @@ def _full_size(spectrogram: Spectrogram, kind: str, settings: Settings, *, plain
 
 
 def _limiter_gains(peaks: Array, block: int) -> Array:
-    """Return a gain per frame that keeps `peaks` under 1, and is held for a `block` on each side of a peak."""
+    """Return a gain per frame that keeps `peaks` under 1, and holds for a `block` on each side of one."""
     xp, frames = library_of(peaks), peaks.shape[-1]
     places = beside(np.arange(-2 * block, (frames // block + 3) * block).clip(0, frames - 1), peaks)
     levels = xp.log(xp.amax(peaks[..., places].reshape(*peaks.shape[:-1], -1, block), -1).clip(1, None))
