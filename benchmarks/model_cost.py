@@ -1,7 +1,7 @@
 """CPU time of `train`, `predict` and bare matching with the default model, beside another checkout.
 
 Needs BIRDGPU_DATA. `predict` runs on about 25 minutes of each set, and matching on a third of that.
-With --keep, the release's models are trained only once, and their training times are kept beside them.
+The checkouts take turns, and each figure is the lowest of its --repeats, since other work only adds time.
 """
 
 import argparse
@@ -73,11 +73,9 @@ def measure(checkout: Path, name: str, model: Path) -> dict[str, float]:
     def command(*arguments: object) -> float:
         return run(checkout, "-m", "birdgpu", *arguments, "--threads", 1, "--overwrite")[0]
 
-    timing, short = model.with_suffix(".train_s"), sample_of("nips4b")[0]
-    if checkout == HERE or not timing.exists():
-        shutil.rmtree(model.with_name(model.name + ".work"), ignore_errors=True)
-        timing.write_text(str(command("train", data_folder() / SETS[name][0], "-o", model)))
-    figures = {"train, s": float(timing.read_text())}
+    short = sample_of("nips4b")[0]
+    shutil.rmtree(model.with_name(model.name + ".work"), ignore_errors=True)
+    figures = {"train, s": command("train", data_folder() / SETS[name][0], "-o", model)}
     command("predict", model, short, "-o", model.with_suffix(".csv"))  # to compile what training does not use
     figures["templates"], figures["matching, s per hour"] = matching_cost(checkout, model, name)
     figures["model, MB"] = model.stat().st_size / 1e6
@@ -93,14 +91,25 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="a checkout of the other version, with its kernel built")
     parser.add_argument("--sets", nargs="+", choices=list(SETS), default=list(SETS))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the models here")
+    parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
+    checkouts = ({"-release": arguments.release} if arguments.release else {}) | {"": HERE}
     with TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(exist_ok=True)
         for name in arguments.sets:
-            old = measure(arguments.release, name, folder / f"{name}-release.h5") if arguments.release else {}
+            runs = [
+                {
+                    label: measure(path, name, folder / f"{name}{label}.h5")
+                    for label, path in checkouts.items()
+                }
+                for _ in range(arguments.repeats)
+            ]
             print(f"\n{name:22} {'release':>10} {'this':>10} {'ratio':>6}")
-            for figure, value in measure(HERE, name, folder / f"{name}.h5").items():
-                other = old.get(figure, math.nan)
+            for figure in runs[0][""]:
+                other, value = (
+                    min(run.get(label, {}).get(figure, math.nan) for run in runs)
+                    for label in ("-release", "")
+                )
                 print(f"{figure:22} {other:10,.2f} {value:10,.2f} {value / other:6.2f}", flush=True)
 
 

@@ -98,9 +98,10 @@ def _resampled(blocks: Iterable[Samples], rate: float, target: int) -> Iterator[
         if rate == target:
             yield block
             continue
-        import soxr
+        if stream is None:
+            import soxr
 
-        stream = stream or soxr.ResampleStream(rate, target, block.shape[1])
+            stream = soxr.ResampleStream(rate, target, block.shape[1])
         step = max(int(_MAX_RESAMPLED * rate / target / block.shape[1]), 1)
         for start in range(0, len(block), step):
             yield stream.resample_chunk(block[start : start + step])

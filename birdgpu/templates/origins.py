@@ -239,10 +239,9 @@ def mask_own_matches(scores: NDArray[np.float32], groups: Indices, owners: Indic
     """
     order = np.argsort(owners, kind="stable")
     starts, ends = (np.searchsorted(owners[order], groups, side) for side in ("left", "right"))
-    columns = np.concatenate(
-        [order[:0], *(order[start:end] for start, end in zip(starts, ends, strict=True))]
-    )
-    own = np.repeat(np.arange(len(groups)), ends - starts), columns
+    counts = ends - starts
+    columns = order[np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)]
+    own = np.repeat(np.arange(len(groups)), counts), columns
     scores[own] = 0
     scores[own] = scores.max(axis=0, initial=0)[columns]
 
