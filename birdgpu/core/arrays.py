@@ -88,7 +88,10 @@ def maxima_by_group(values: Array, groups: Array) -> Array:
 
 def as_bytes(scores: NDArray[np.floating]) -> NDArray[np.uint8]:
     """Return scores in steps of 1/255. Those under 0 count for nothing."""
-    return (scores.clip(0, 1) * np.float32(255) + np.float32(0.5)).astype(np.uint8)
+    levels = scores.clip(0, 1).astype(np.result_type(scores, np.float32), copy=False)
+    levels *= 255
+    levels += 0.5
+    return levels.astype(np.uint8)
 
 
 def first_of_each(groups: NDArray[np.integer], count: int) -> NDArray[np.bool_]:

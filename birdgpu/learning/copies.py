@@ -2,11 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
+from itertools import compress, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -160,15 +160,16 @@ def confirmed(
         pair for pair in candidates if not (cutter.files[pair.row].error or cutter.files[pair.other].error)
     ]
 
-    def fingerprint(row: int) -> Fingerprint:
-        [arrays] = store.read(
-            cutter.extractor if row in cutter.counts else uncut, [cutter.files[row]], "fingerprint"
-        )
-        return arrays["fingerprint"]
+    def fingerprints(rows: Iterable[int]) -> Iterator[Fingerprint]:
+        for is_cut, run in groupby(rows, cutter.counts.__contains__):
+            files = [cutter.files[row] for row in run]
+            for arrays in store.read(cutter.extractor if is_cut else uncut, files, "fingerprint"):
+                yield arrays["fingerprint"]
 
+    ours, theirs = fingerprints(c.row for c in candidates), fingerprints(c.other for c in candidates)
     tasks = (
-        (excerpt_of(fingerprint(pair.row), pair.at_s, settings), fingerprint(pair.other))
-        for pair in candidates
+        (excerpt_of(own, pair.at_s, settings), other)
+        for pair, own, other in zip(candidates, ours, theirs, strict=True)
     )
     pairs = [
         (cutter.files[pair.row].digest, cutter.files[pair.other].digest, pair.at_s) for pair in candidates

@@ -127,7 +127,7 @@ def solve_dual(
     penalty: float,
 ) -> NDArray[np.float64]:
     """Return landmarks × species, given the landmarks' own kernel and that of any rows with them."""
-    from scipy.linalg import solve
+    from scipy.linalg import cho_factor, cho_solve
 
     identity = np.eye(len(kernel))
     if len(kernel) == len(targets):
@@ -138,7 +138,8 @@ def solve_dual(
             block = kernel_of(rows).astype(np.float64)
             system += block.T @ block
             right += block.T @ targets[rows]
-    return np.asarray(solve(system, right, overwrite_a=True, check_finite=False, assume_a="pos"))
+    factor = cho_factor(system.T, overwrite_a=True, check_finite=False)  # transposed, it needs no copy
+    return np.asarray(cho_solve(factor, right, check_finite=False))
 
 
 def choose_landmarks(targets: Floats, limit: int) -> Indices:

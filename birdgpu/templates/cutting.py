@@ -169,11 +169,21 @@ class Cutter:
         quota: Quota,
     ) -> dict[str, RecordingSelector]:
         """Fill each species' quota from its candidate rows, cutting in rounds until none wants more."""
-        self._read_headers({row for rows in candidates.values() for row in rows})
+        # Lengths decide only who is left out, so no header is read for a species that takes all its rows.
+        room = quota.per_species // quota.per_recording
+        crowded = {
+            name
+            for name, rows in candidates.items()
+            if len(rows) > room
+            or max(Counter(individuals[row] for row in rows).values(), default=0)
+            > quota.recordings_per_individual
+        }
+        self._read_headers({row for name in crowded for row in candidates[name]})
         selectors = {}
         for name, rows in candidates.items():
-            readable = filter(self._durations.__contains__, rows)
-            order = sorted(readable, key=lambda row: preference(self.recordings[row], self._durations[row]))
+            durations = self._durations if name in crowded else dict.fromkeys(rows, 0.0)
+            readable = filter(durations.__contains__, rows)
+            order = sorted(readable, key=lambda row: preference(self.recordings[row], durations[row]))
             selectors[name] = RecordingSelector({row: individuals[row] for row in order}, quota)
         while wanted := [(selector, row) for selector in selectors.values() for row in selector.wanted()]:
             cut = self.extract(self.extractor, {row for _, row in wanted}.difference(self.counts))

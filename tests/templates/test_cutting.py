@@ -69,7 +69,7 @@ def test_an_interrupted_run_resumes_without_cutting_again(tmp_path, decoder_task
         cut_templates(labels, output=tmp_path / "bank.h5")
     decoder_tasks.clear()
     cut_templates(labels, output=tmp_path / "bank.h5")
-    assert {task for task, _ in decoder_tasks} == {"HeaderDurations"}
+    assert not decoder_tasks
     assert load_bank(tmp_path / "bank.h5").ids == cut_templates(labels).bank.ids
     assert sorted(path.name for path in tmp_path.iterdir()) == ["audio", "bank.h5"]
 
