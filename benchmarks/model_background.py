@@ -22,6 +22,8 @@ CLIP_S, LONG_S = 30, 600
 def false_hits(model: Model, folder: Path, empty: Path) -> None:
     best = predict_recordings(model, data_folder() / "noise", threads=1).predictions.scores.max(axis=1)
     print(f"  noise clips over 0.5: {(best > 0.5).sum()} of {len(best)}; the highest is {best.max():.2f}")
+    whole = predict_recordings(model, empty, threads=1).predictions.scores.max()
+    print(f"  the highest score of `predict` in ten minutes of NIPS4B's empty clips: {whole:.2f}")
     soundscapes = sorted((data_folder() / "soundscapes/audio").iterdir())
     detect(model, [empty, *soundscapes], folder, threshold=1, overwrite=True, threads=1)
     hits = [load_window_scores(folder, n).max(axis=1) > 0.5 for n in range(len(soundscapes) + 1)]
