@@ -93,23 +93,17 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the models here")
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
-    checkouts = ({"-release": arguments.release} if arguments.release else {}) | {"": HERE}
     with TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(exist_ok=True)
         for name in arguments.sets:
-            runs = [
-                {
-                    label: measure(path, name, folder / f"{name}{label}.h5")
-                    for label, path in checkouts.items()
-                }
-                for _ in range(arguments.repeats)
-            ]
+            old, new = [], []
+            for _ in range(arguments.repeats):
+                if arguments.release:
+                    old.append(measure(arguments.release, name, folder / f"{name}-release.h5"))
+                new.append(measure(HERE, name, folder / f"{name}.h5"))
             print(f"\n{name:22} {'release':>10} {'this':>10} {'ratio':>6}")
-            for figure in runs[0][""]:
-                other, value = (
-                    min(run.get(label, {}).get(figure, math.nan) for run in runs)
-                    for label in ("-release", "")
-                )
+            for figure in new[0]:
+                other, value = (min((run[figure] for run in runs), default=math.nan) for runs in (old, new))
                 print(f"{figure:22} {other:10,.2f} {value:10,.2f} {value / other:6.2f}", flush=True)
 
 

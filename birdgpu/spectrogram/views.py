@@ -18,7 +18,7 @@ from birdgpu.spectrogram.waveform import Pair
 
 _QUIETEST = 1e-5  # of the ceiling: under this lies the FFT's rounding, which a square root would magnify
 _LIMIT = 10.0  # times the ceiling, where the floor of the score reaches the background
-_TINY = 1e-30
+_TINY = 1e-30  # a silent piece has the ceiling 0
 _BLOCK_COLUMNS = 8  # at least the width of the blur
 _BLOCK_ROWS = 16
 
@@ -120,8 +120,10 @@ def _full_size(spectrogram: Spectrogram, kind: str, settings: Settings, *, plain
     if kind == "denoised":
         pixels **= 0.5
         pixels -= spectrogram.background[..., None].clip(low, high) ** 0.5
+    if plain:
+        return pixels
     peaks, limit = spectrogram.peaks[..., None, :], _LIMIT * ceiling + _TINY
-    if plain or not may_be_any(peaks > limit):
+    if not may_be_any(peaks > limit):
         return pixels
     gains = _limiter_gains(peaks / limit, max(settings.max_template_columns * settings.downsample // 5, 1))
     return pixels * (gains if kind == "linear" else gains**0.5)
