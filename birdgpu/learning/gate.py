@@ -6,8 +6,10 @@ both kinds of evidence:
 
 level    The mean, over the species' templates, of arctanh(score) in standard deviations.
 support  The level plus a term for a ridge's prediction, so that more of one makes up for less of the other.
+         It is reduced for long windows, which hold more sounds to match by chance.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +22,9 @@ from birdgpu.templates.bank import Bank
 
 # Unfamiliar background can match as well as the average recording, whose level is 0. But clean training
 # recordings must not set the thresholds for faint ones, so these stay just above what background reaches.
-_MAX_THRESHOLD, _MAX_SUPPORT = 0.25, 4.6
+_MAX_THRESHOLD = 0.1
+_MIN_SUPPORT, _MAX_SUPPORT = 4.3, 4.6  # in a window as long as the longest template
+_SUPPORT_PER_LOG_SECOND = 0.2
 _RIDGE_GAIN = 4.0  # levels per unit of asinh(stretch × prediction)
 _MIN_COUNT = 10  # true pairs, and templates of one species
 
@@ -41,7 +45,8 @@ class ConfidenceGate:
     member: int | None = None  # the ridge of the support, which is not checked without one
     stretch: NDArray[np.float64] | float = 0.0  # of its predictions, for each species
     gain: float = _RIDGE_GAIN
-    min_support: float = 0.0
+    min_support: float = 0.0  # in a window of 1 s
+    support_per_log_second: float = 0.0
 
     def renumbered(self, columns: Indices) -> "ConfidenceGate":
         return replace(self, columns=columns[self.columns].astype(np.int32))
@@ -58,18 +63,22 @@ class ConfidenceGate:
         for species in np.flatnonzero(self.sizes):
             own = slice(ends[species] - self.sizes[species], ends[species])
             levels[:, species] = _fisher_z(values[:, self.columns[own]]) @ self.weights[own]
-        levels -= self.offsets + np.log(np.maximum(duration_s, 0.01))[:, None] * self.per_log_second
+        levels -= self.offsets + _log_seconds(duration_s) * self.per_log_second
         margins = levels - self.threshold
         if self.member is not None:
-            margins = np.minimum(margins, self.support(levels, members[self.member]) - self.min_support)
+            supports = self.support(levels, members[self.member], duration_s)
+            margins = np.minimum(margins, supports - self.min_support)
         if self.by_row:
             margins = np.take_along_axis(margins, predictions.argmax(axis=1, keepdims=True), axis=1)
         trust = np.exp(self.steepness * np.minimum(margins, 0))
         shrunk = np.minimum(predictions, self.shrink_to)
         return (trust * predictions + (1 - trust) * shrunk).astype(np.float32)
 
-    def support(self, levels: NDArray[np.float64], ridge: NDArray[np.float32]) -> NDArray[np.float64]:
-        return levels + self.gain * np.arcsinh(self.stretch * ridge)
+    def support(
+        self, levels: NDArray[np.float64], ridge: NDArray[np.float32], duration_s: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        by_chance = self.support_per_log_second * _log_seconds(duration_s)
+        return levels + self.gain * np.arcsinh(self.stretch * ridge) - by_chance
 
 
 def fit_gate(
@@ -77,6 +86,7 @@ def fit_gate(
     bank: Bank,
     source: ScoreSource,
     kept: NDArray[np.bool_],
+    duration_s: NDArray[np.float64],
     ridge: tuple[int, NDArray[np.float32]] | None,
 ) -> ConfidenceGate | None:
     """Set the thresholds from the examples' scores on other individuals' templates. None if too few.
@@ -109,12 +119,19 @@ def fit_gate(
     gate = ConfidenceGate(*templates, threshold, per_log_second=0, by_row=True)
     if ridge is None:
         return gate
-    member, predictions = ridge[0], ridge[1][examples.real]
-    checked = replace(gate, member=member, stretch=rarity_stretch(examples.targets))
-    firsts = (checked.stretch * predictions).argmax(axis=1, keepdims=True)
-    supports = np.take_along_axis(checked.support(levels, predictions), firsts, axis=1)
-    support = _quantile(supports, under, _MAX_SUPPORT)
-    return gate if support is None else replace(checked, min_support=support)
+    member, predictions, slope = ridge[0], ridge[1][examples.real], _SUPPORT_PER_LOG_SECOND
+    stretch = rarity_stretch(examples.targets)
+    checked = replace(gate, member=member, stretch=stretch, support_per_log_second=slope)
+    supports = checked.support(levels, predictions, duration_s[examples.real])
+    of_firsts = np.take_along_axis(supports, (stretch * predictions).argmax(axis=1, keepdims=True), axis=1)
+    # Out of fold, a species with few recordings has less support than the final model will give it.
+    at_one_s = np.array([_MIN_SUPPORT, _MAX_SUPPORT]) - slope * math.log(bank.settings.max_template_s)
+    support = _quantile(of_firsts, under, at_one_s[1])
+    return replace(checked, min_support=float(at_one_s[0] if support is None else max(support, at_one_s[0])))
+
+
+def _log_seconds(duration_s: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.log(np.maximum(duration_s, 0.01))[:, None]
 
 
 def _quantile(values: NDArray[np.float64], share: float, limit: float) -> float | None:

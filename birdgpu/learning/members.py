@@ -25,7 +25,7 @@ from birdgpu.pipeline.store import ResultStore
 from birdgpu.templates.bank import Bank
 
 SELECTED = "{}, selected"
-RIDGE_VERSION = 5
+RIDGE_VERSION = 6
 """Raise it when the same scores give other ridges than before."""
 
 

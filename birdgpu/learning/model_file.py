@@ -57,7 +57,8 @@ _DATASETS: dict[type, dict[str, str]] = {
     LinearCombiner: _datasets("weights rule intercept"),
     Calibration: _datasets("stretch gain offset"),
     ConfidenceGate: _datasets(
-        "sizes columns weights offsets per_log_second steepness by_row member stretch gain min_support",
+        "sizes columns weights offsets per_log_second steepness by_row member stretch gain min_support "
+        "support_per_log_second",
         threshold="bar",
         shrink_to="doubted",
     ),

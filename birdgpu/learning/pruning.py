@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from birdgpu.learning.combining import least_squares
 from birdgpu.learning.examples import DOMINANT, Examples, Indices
 from birdgpu.learning.kernel_ridge import KernelRidge, fit_kernel_ridge, score_normalizer
-from birdgpu.learning.ridge import Floats, Ridge, fit_ridge
-from birdgpu.templates.bank import Bank
+from birdgpu.learning.ridge import Floats, Ridge, blocks, fit_ridge
+from birdgpu.templates.bank import Bank, PackedPixels
 from birdgpu.templates.origins import link, mask_own_matches
 
 MEMBERS = "ridge", "ridge, sharp"
@@ -22,10 +22,40 @@ uses only the closest matches, and does better on one loud singer from a new pla
 SHARPNESS = 1.2
 MIN_TEMPLATES = 4000  # matching fewer costs less than decoding, so none of them is dropped
 MIN_RETURN = 2 / 3  # the share of the weights that each share of the cost must bring
+STEADY_SHARE = 1 / 4  # of each species' templates
 
+_TINY = np.finfo(np.float32).tiny
 _WEIGHING_ROWS = 1500  # enough to weigh a few views
 _WEIGHING_PENALTY = 0.03
 _PROBE_SHARPNESS = 0.8  # of one linear ridge that stands in for both members
+
+
+def steadiness(pixels: PackedPixels) -> NDArray[np.float64]:
+    """Return the share of each template's variance that lies between its rows, and so is constant in time.
+
+    >>> steadiness(PackedPixels.pack(np.array([[[1, 1], [3, 3]], [[1, 3], [1, 3]], [[0, 0], [0, 4]]]))).round(2)
+    array([1.  , 0.  , 0.33])
+    """
+    shares = np.empty(len(pixels))
+    for shape in np.unique(pixels.shapes, axis=0):
+        alike = np.flatnonzero((pixels.shapes == shape).all(axis=1))
+        for some in (alike[block] for block in blocks(len(alike))):
+            stack = np.stack([pixels[j] for j in some.tolist()])
+            shares[some] = stack.mean(axis=2).var(axis=1) / stack.var(axis=(1, 2)).clip(_TINY, None)
+    return shares
+
+
+def number_views(bank: Bank) -> Indices:
+    """Number each template's view. The steadiest templates of each species count as one more.
+
+    They mostly describe the noise of a place. That helps if a species was recorded in the same places each
+    time, and otherwise lets any background with many colours of noise pass for a bird.
+    """
+    views, shares, species = link(bank.views), steadiness(bank.pixels), link([(s,) for s in bank.species])
+    steady_view = views.max() + 1
+    for own in np.split(np.lexsort((-shares, species)), np.cumsum(np.bincount(species))[:-1]):
+        views[own[: int(STEADY_SHARE * len(own))]] = steady_view
+    return np.unique(views, return_inverse=True)[1]
 
 
 def matching_costs(bank: Bank) -> NDArray[np.float64]:
@@ -57,7 +87,7 @@ class RidgeData:
         read: Callable[[Indices, Indices], Floats],
         max_landmarks: int,
     ) -> "RidgeData":
-        views = link(bank.views)
+        views = number_views(bank)
         return cls(examples, folds, read, examples.owners(bank), views, matching_costs(bank), max_landmarks)
 
     def fit(
