@@ -19,6 +19,7 @@ from birdgpu.learning.examples import Indices
 from birdgpu.pipeline.audio_file import AudioFile
 from birdgpu.pipeline.runner import Runner
 from birdgpu.pipeline.store import PART_VERSION, ResultStore, read_audio_files, skipping_damage
+from birdgpu.pipeline.stored_images import StoredImages
 from birdgpu.spectrogram.settings import Settings
 from birdgpu.templates.bank import Bank
 from birdgpu.templates.origins import row_batches
@@ -72,8 +73,14 @@ class StoredScores:
     """
 
     def __init__(
-        self, files: list[AudioFile], settings: Settings, runner: Runner, store: ResultStore
+        self,
+        files: list[AudioFile],
+        settings: Settings,
+        runner: Runner,
+        store: ResultStore,
+        images: StoredImages | None = None,
     ) -> None:
+        self._images = images
         self._files, self._settings, self._runner, self._store = files, settings, runner, store
         self._rows_by_digest = defaultdict(list)
         for row, file in enumerate(files):
@@ -128,7 +135,9 @@ class StoredScores:
     def _match(self, bank: Bank, rows: list[int]) -> None:
         extractor = BestScores(bank)
         extractor.attributes["scores_version"] = VERSION
-        files = self._runner.run(extractor, [self._files[row] for row in rows], self._store)
+        files = self._runner.run(
+            extractor, [self._files[row] for row in rows], self._store, images=self._images
+        )
         for row, file in zip(rows, files, strict=True):
             self._files[row] = file
         self.matched += len(bank) * sum(not file.error for file in files)

@@ -1,7 +1,7 @@
 """What `train` and `crossval` share: checked inputs, and the examples with their templates and scores.
 
-A recording is hashed once, and decoded once to cut and once to match. openSMILE and later sets each need a
-further pass. Groups are found once, before any fold.
+A recording is hashed once, and decoded once to cut and, unless its images were kept, once to match.
+openSMILE and later sets each need a further pass. Groups are found once, before any fold.
 """
 
 import logging
@@ -35,6 +35,7 @@ from birdgpu.pipeline.audio_file import identify, locate
 from birdgpu.pipeline.dataset import as_dataset
 from birdgpu.pipeline.runner import Runner
 from birdgpu.pipeline.store import ResultStore, work_folder
+from birdgpu.pipeline.stored_images import StoredImages
 from birdgpu.spectrogram.settings import PRESETS, Settings
 from birdgpu.templates.bank import Bank, as_bank, merge_banks
 from birdgpu.templates.cutting import Cutter
@@ -138,19 +139,21 @@ class Session:
         folder = store.folder if needs_decoder(recording.path for recording in self.dataset) else None
         recipe, noise = self.recipe, generate_noise(self.settings, folder, events=self.recipe.ridge)
         recordings = [*self.dataset, *noise]
+        self._levels = default_levels(self.settings, recipe.views) if recipe.patches else ()
+        calls = 0 if recipe.patches else recipe.per_recording
+        extractor = SoundExtractor(self.settings, recipe.views, calls, self._levels, fingerprint=True)
+        extractor.keeps_images = not runner.is_remote
+        images = StoredImages(store, extractor.key, [level.view for level in self._levels])
         with ExitStack() as stack:
             given = None if inputs.scores is None else stack.enter_context(open_scores(inputs.scores))
             # Scores can stand in for a recording that is inaccessible, whose digest they then supply.
             known = [*store.files(), *(file for file in (given.records if given else ()) if not file.error)]
             files = identify(locate(r.path for r in recordings), known, runner.resources.progress)
-            self.scores = StoredScores(files, self.settings, runner, store)
+            self.scores = StoredScores(files, self.settings, runner, store, images)
             if given is not None:
                 self.scores.add_scores(given)
         self.examples = make_examples(recordings, [file.digest for file in files], len(noise))
         log_clip_groups(self.examples)
-        self._levels = default_levels(self.settings, recipe.views) if recipe.patches else ()
-        calls = 0 if recipe.patches else recipe.per_recording
-        extractor = SoundExtractor(self.settings, recipe.views, calls, self._levels, fingerprint=True)
         self._cutter = Cutter(recordings, files, extractor, runner, store)
         self.files, self.feature_sets = files, inputs.feature_sets
         self.features: dict[str, NDArray[np.float32]] = {}

@@ -93,9 +93,8 @@ class Collected:
     def batch(self, imaging: Imaging) -> Batch:
         """Return the pieces with their images. Call it before the batcher is asked for more."""
         locations, pieces = [d.location for d in self.decoded], [d.piece for d in self.decoded]
-        if imaging.device is None:
+        if imaging.device is None or self.memory is None:
             return Batch(locations, pieces, _by_view([d.images for d in self.decoded], imaging))
-        assert self.memory is not None
         shapes = np.array([decoded.shape for decoded in self.decoded])
         strip = Strip(self.memory.read(self.size, imaging.device), np.array(self.starts), shapes)
         try:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -18,9 +19,11 @@ from weakref import WeakSet
 from birdgpu.core.resources import Progress, Resources, no_progress
 from birdgpu.formats.memory import needs_decoder
 from birdgpu.pipeline.audio_file import AudioFile, identify
+from birdgpu.pipeline.batches import Collected
 from birdgpu.pipeline.decoders import DecoderPool, Decoding
 from birdgpu.pipeline.extractor import BatchExtractor, Extractor, Result
 from birdgpu.pipeline.store import PartWriter, ResultStore
+from birdgpu.pipeline.stored_images import StoredImages
 from birdgpu.pipeline.workers import Cluster, Processes, SharedInput, completed, connect, run_shared
 
 TASK_S = 30.0  # how long a cluster's task should take, and so the most that a dead worker costs
@@ -64,7 +67,7 @@ class Runner:
 
     def warm_up(self, audio: Iterable[object] | None = None) -> None:
         """Start a decoder now, if `audio` may need one, so that it is ready once the caller has its bank."""
-        if not self._is_remote and (audio is None or needs_decoder(audio)):
+        if not self.is_remote and (audio is None or needs_decoder(audio)):
             self._decoders.give_back(self._decoders.take())
 
     def stop_decoders(self) -> None:
@@ -77,10 +80,12 @@ class Runner:
         files: Sequence[AudioFile],
         store: ResultStore,
         known: Iterable[AudioFile] = (),
+        images: StoredImages | None = None,
     ) -> list[AudioFile]:
         """Put each file's result in the store unless it is there, and return the files as they were found.
 
-        `known` are files as some other record remembers them, which may save hashing.
+        `known` are files as some other record remembers them, which may save hashing. `images` save
+        decoding, except on a cluster.
         """
         progress = self.resources.progress
         files = identify(files, [*store.files(), *known], progress, hash_new=False)
@@ -88,20 +93,25 @@ class Runner:
         to_do = {file.location: file for file, done in zip(files, stored, strict=True) if done is None}
         total = len(to_do) + sum(done is not None for done in stored)
         tally = Tally(extractor.activity, total, len(to_do), progress)
-        extracted = self.extract(extractor, list(to_do.values()), store, tally)
+        extracted = self.extract(extractor, list(to_do.values()), store, tally, images)
         return [done or extracted[file.location] for file, done in zip(files, stored, strict=True)]
 
     def extract(
-        self, extractor: Extractor, files: Sequence[AudioFile], store: ResultStore, tally: Tally
+        self,
+        extractor: Extractor,
+        files: Sequence[AudioFile],
+        store: ResultStore,
+        tally: Tally,
+        images: StoredImages | None = None,
     ) -> dict[str, AudioFile]:
         """Put the result of every file in the store, and return the files as they were found, by location."""
         extracted: dict[str, AudioFile] = {}
         if not files:
             return extracted
-        if self._is_remote:
+        if self.is_remote:
             steps = self._on_cluster(extractor, files, store)
         else:
-            steps = self.stored_results(extractor, files, store, tally.started)
+            steps = self.stored_results(extractor, files, store, tally.started, images)
         with closing(steps):
             for finished in steps:
                 store.check()
@@ -151,19 +161,24 @@ class Runner:
             self._announce(extractor.description)
 
     def stored_results(
-        self, extractor: Extractor, files: Sequence[AudioFile], store: ResultStore, started: float
+        self,
+        extractor: Extractor,
+        files: Sequence[AudioFile],
+        store: ResultStore,
+        started: float,
+        images: StoredImages | None = None,
     ) -> Generator[list[AudioFile], None, None]:
         """Extract on this machine into the store, yielding the files that each batch finishes."""
         with (
             PartWriter(store, extractor, started) as writer,
-            closing(self._batches_of_results(extractor, files)) as batches,
+            closing(self._batches_of_results(extractor, files, images)) as batches,
         ):
             for results in batches:
                 writer.add(results)
                 yield [result.file for result in results]
 
     def _batches_of_results(
-        self, extractor: Extractor, files: Sequence[AudioFile]
+        self, extractor: Extractor, files: Sequence[AudioFile], images: StoredImages | None = None
     ) -> Generator[list[Result], None, None]:
         if not files:
             return
@@ -171,6 +186,9 @@ class Runner:
             self._decoders.give_back(self._decoders.take())  # which starts up while the extractor does
         self.start(extractor)
         yield []
+        stored: Iterable[Collected] = ()
+        if images is not None and isinstance(extractor, BatchExtractor):
+            stored, files = images.split(files, extractor.imaging)
         with Decoding(extractor, files, self._decoders) as decoding:
             if not isinstance(extractor, BatchExtractor):
                 yield from (collected.finished for collected in decoding)
@@ -184,7 +202,7 @@ class Runner:
                 return [Result(file, {} if file.error else arrays) for file, arrays in outcomes]
 
             queued: Callable[[], list[Result]] = list
-            for collected in decoding:
+            for collected in chain(stored, decoding):
                 wait = reducer.submit(collected.batch(extractor.imaging)) if collected.decoded else None
                 earlier, queued = queued(), partial(finish, wait, collected.finished)
                 del collected  # its images, before the next batch has filled
@@ -224,7 +242,7 @@ class Runner:
             job.extractor.path.unlink(missing_ok=True)
 
     @property
-    def _is_remote(self) -> bool:
+    def is_remote(self) -> bool:
         return self.resources.scheduler is not None or self.resources.devices is not None
 
     @cached_property

@@ -21,7 +21,7 @@ from birdgpu.templates.boxes import BoxCuts, CutStatus, Mark, cut_boxes
 from birdgpu.templates.calls import Call, CallFinder, Sound
 from birdgpu.templates.patches import Level, PatchFinder
 
-VERSION = 3
+VERSION = 4
 """Raise it when a recording gives other templates than before."""
 
 
@@ -73,6 +73,8 @@ class SoundExtractor(Extractor):
 
     activity = "recordings cut"
     compress = False
+    keeps_images = False
+    """Whether the levels' images of a short recording are kept too, for `StoredImages`."""
 
     def __post_init__(self) -> None:
         self.key = key_of("sounds", VERSION, self)
@@ -82,22 +84,28 @@ class SoundExtractor(Extractor):
 
     def __call__(self, source: Source) -> Arrays:
         settings, fingerprints = self.settings, []
-        finders: list[CallFinder | PatchFinder] = []
-        if self.max_calls:
-            finders.append(CallFinder(settings, self.views, self.max_calls, retry_steady=True))
-        if self.levels:
-            finders.append(PatchFinder(settings, self.levels))
+        calls = (
+            CallFinder(settings, self.views, self.max_calls, retry_steady=True) if self.max_calls else None
+        )
+        patches = PatchFinder(settings, self.levels) if self.levels else None
+        arrays: Arrays = {level.view: np.empty(0, np.float32) for level in self.levels}
+        arrays["image_columns"] = np.zeros(1, np.int64)
         for piece in source.pieces(settings):
-            if finders:
+            if calls or patches:
                 spectrogram = spectrogram_of(piece, settings, self.device)
-                for finder in finders:
-                    finder.update(piece, spectrogram)
+            if calls:
+                calls.update(piece, spectrogram)
+            if patches:
+                images = patches.update(piece, spectrogram)
+                if self.keeps_images and piece.last and not piece.first_column:
+                    arrays |= {level.view: images[level.view].ravel() for level in self.levels}
+                    arrays["image_columns"][0] = piece.columns
             if self.fingerprint:
                 from birdgpu.spectrogram.same_sound import fingerprint_of
 
                 fingerprints.append(fingerprint_of(piece, settings))
-        in_turn = chain.from_iterable(zip_longest(*(finder.sounds() for finder in finders)))
-        arrays = pack_sounds(filter(None, in_turn))
+        in_turn = zip_longest(*(finder.sounds() for finder in (calls, patches) if finder))
+        arrays |= pack_sounds(filter(None, chain.from_iterable(in_turn)))
         return arrays | {"fingerprint": np.vstack(fingerprints)} if fingerprints else arrays
 
 

@@ -13,7 +13,7 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from birdgpu.core.arrays import to_host
+from birdgpu.core.arrays import Array, to_host
 from birdgpu.core.box import Box
 from birdgpu.core.errors import UsageError
 from birdgpu.matching.engine import FLOOR
@@ -104,7 +104,8 @@ class PatchFinder:
         start_s, end_s = self._owned_s(piece)
         return any(box.start_s < end_s and box.end_s > start_s for box in self._boxes)
 
-    def update(self, piece: Piece, spectrogram: Spectrogram) -> None:
+    def update(self, piece: Piece, spectrogram: Spectrogram) -> dict[str, Array]:
+        """Cut a piece, and return its images by view."""
         self._end_s = self._owned_s(piece)[1]
         names = [name for level in self._levels for name in (level.view, _denoised(level.view))]
         images = views_of(spectrogram, list(dict.fromkeys(names)), self._settings)
@@ -118,6 +119,7 @@ class PatchFinder:
                     turn = number + place * _STRIDE // len(level.sizes) if level.dense else None
                     patches = [*kept.get((level.view, size), ()), *cutter.patches(box, size, limit, turn)]
                     kept[level.view, size] = sorted(patches, key=lambda patch: -patch.strength)[:limit]
+        return images
 
     def patches(self) -> list[list[Call]]:
         """Return each box's patches: the strongest of every level and size, then the second, and so on."""
