@@ -225,8 +225,17 @@ class WindowScores(BestScores):
     def reducer(self) -> Reducer:
         return _WindowReducer(self)
 
+    def is_one_window(self, piece: Piece) -> bool:
+        """Whether the piece is a whole recording, and certain to have a single window."""
+        settings = self.bank.settings
+        max_s = (piece.columns + 1) * settings.column_s + settings.window / settings.sample_rate
+        is_whole = piece.last and not piece.first_column
+        return is_whole and isinstance(self.rows, Windows) and self.rows.count(max_s) == 1
+
     def rows_in(self, location: str, piece: Piece) -> tuple[NDArray[np.intp], Spans]:
         """Return the rows that may hold the middle of a match that starts in this piece, and their spans."""
+        if self.is_one_window(piece):
+            return np.zeros(1, np.intp), np.array([[0, np.inf]])
         settings = self.bank.settings
         start_s = settings.seconds_at(piece.first_column)
         end_s = settings.seconds_at(piece.first_column + piece.columns + 1)
@@ -264,7 +273,10 @@ class _WindowReducer:
                 _best_in_spans(runs, pieces, places, np.concatenate(spans), best)
             return best
 
-        best = extractor.matcher.reduce_runs(batch, extractor.run, reduce)
+        run = extractor.run
+        if all(map(extractor.is_one_window, pieces)):  # so only the best match in each piece counts
+            run = 2 * max(piece.columns for piece in pieces)
+        best = extractor.matcher.reduce_runs(batch, run, reduce)
 
         def collect() -> None:
             for location, piece, own, end in zip(locations, pieces, numbers, ends, strict=True):

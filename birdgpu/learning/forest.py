@@ -58,10 +58,14 @@ class Forest:
         """Yield, level by level, the walks (row × trees + tree) that continue, their nodes and next nodes."""
         nodes = np.tile(self._roots(), len(values))
         walks = np.arange(len(nodes))
-        while (splits := self.feature[nodes] != LEAF).any():
-            walks, nodes = walks[splits], nodes[splits]
-            left = values[walks // len(self.sizes), self.feature[nodes]] <= self.threshold[nodes]
-            children = nodes + np.where(left, 1, self.jump[nodes])
+        rows, jumps = walks // len(self.sizes), self.jump.astype(np.intp) - 1
+        while len(splits := np.flatnonzero((features := self.feature.take(nodes)) != LEAF)):
+            if len(splits) < len(nodes):
+                walks, rows, nodes, features = (
+                    array.take(splits) for array in (walks, rows, nodes, features)
+                )
+            right = values[rows, features] > self.threshold.take(nodes)
+            children = nodes + 1 + right * jumps.take(nodes)
             yield walks, nodes, children
             nodes = children
 

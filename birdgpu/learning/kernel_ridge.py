@@ -93,7 +93,7 @@ def _standardise(values: Floats, mean: Floats | None, scale: Floats | None) -> F
         block -= mean
         block /= scale
         block -= block.mean(axis=1, keepdims=True)
-        lengths[rows] = np.linalg.norm(block, axis=1).clip(1e-6, None)
+        lengths[rows] = np.sqrt(np.einsum("rt,rt->r", block, block)).clip(1e-6, None)
         block /= lengths[rows, None]
     return lengths
 

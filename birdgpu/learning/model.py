@@ -213,8 +213,9 @@ class Model:
         predictions = np.full((len(self.members), len(values), len(self.species)), np.nan, np.float32)
         for ridge in self.ridges:
             predictions[self._members_of(ridge)] = ridge.predict(values)
+        by_column = np.asfortranarray(values)  # a forest reads few columns
         for (member, species), forest in self.forests.items():
-            predictions[member, :, species] = forest.predict(values)
+            predictions[member, :, species] = forest.predict(by_column)
         return predictions
 
 

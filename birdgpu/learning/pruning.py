@@ -21,7 +21,7 @@ MEMBERS = "ridge", "ridge, sharp"
 uses only the closest matches, and does better on one loud singer from a new place."""
 SHARPNESS = 1.2
 MIN_TEMPLATES = 4000  # matching fewer costs less than decoding, so none of them is dropped
-MIN_RETURN = 2 / 3  # the share of the weights that each share of the cost must bring
+MIN_RETURN = 0.8  # the share of the weights that each share of the cost must bring
 STEADY_SHARE = 1 / 4  # of each species' templates
 
 _TINY = np.finfo(np.float32).tiny
@@ -33,7 +33,8 @@ _PROBE_SHARPNESS = 0.8  # of one linear ridge that stands in for both members
 def steadiness(pixels: PackedPixels) -> NDArray[np.float64]:
     """Return the share of each template's variance that lies between its rows, and so is constant in time.
 
-    >>> steadiness(PackedPixels.pack(np.array([[[1, 1], [3, 3]], [[1, 3], [1, 3]], [[0, 0], [0, 4]]]))).round(2)
+    >>> hum, click, dot = np.array([[[1, 1], [3, 3]], [[1, 3], [1, 3]], [[0, 0], [0, 4]]])
+    >>> steadiness(PackedPixels.pack([hum, click, dot])).round(2)
     array([1.  , 0.  , 0.33])
     """
     shares = np.empty(len(pixels))

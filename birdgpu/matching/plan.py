@@ -13,7 +13,7 @@ MAX_TEMPLATE_WIDTH = 4096
 
 # The widest template of each class, and its FFT length. A template's class depends on its width alone, so
 # its scores do not depend on the rest of the bank.
-_CLASSES = ((22, 128), (40, 128), (64, 256), (128, 256), (256, 512), (512, 1024), (1024, 2048), (2048, 4096))
+_CLASSES = ((12, 64), (22, 128), (40, 128), (64, 256), *((2**n, 2 ** (n + 1)) for n in range(7, 13)))
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class WidthClass:
 
 def width_classes(templates: TemplateSet) -> Iterator[WidthClass]:
     narrower = 0
-    for widest, length in (*_CLASSES, (MAX_TEMPLATE_WIDTH, 2 * MAX_TEMPLATE_WIDTH)):
+    for widest, length in _CLASSES:
         members = np.flatnonzero((templates.widths > narrower) & (templates.widths <= widest))
         if len(members):
             yield WidthClass(members, length, length - widest + 1, int(templates.widths[members].min()))

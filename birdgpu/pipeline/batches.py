@@ -139,7 +139,7 @@ class Batcher:
         self._memories = [_SharedSamples(), _SharedSamples()] if imaging and imaging.device else []
         self._next = Collected(self._memories[0] if self._memories else None)
         self.changed = threading.Condition()
-        self.stopped = False
+        self.stopped = self._started = False
 
     @contextmanager
     def adding(self, pieces: list[DecodedPiece]) -> Iterator[Place | None]:
@@ -183,14 +183,17 @@ class Batcher:
             self._next.finished += results
 
     def is_worth_taking(self) -> bool:
-        """An idle CPU engine takes part of a batch. A device would gain nothing, and the host would pay."""
+        """A CPU engine starts early, on part of a batch. After that, full ones fill its lanes better."""
         if self._imaging is None:
             return bool(self._next.finished)
-        return self._fullness() >= (1 / 3 if self._imaging.device in (None, "cpu") else 1)
+        return self._fullness() >= (
+            1 / 3 if self._imaging.device in (None, "cpu") and not self._started else 1
+        )
 
     def take(self) -> Collected:
         """Return what has been collected. Hold `changed`."""
         self._memories.reverse()
+        self._started |= self._next.count > 0
         collected, self._next = self._next, Collected(self._memories[0] if self._memories else None)
         self.changed.notify_all()
         self.changed.wait_for(lambda: not collected.writers)

@@ -108,7 +108,7 @@ def serve(descriptor: int) -> None:
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
     # Now, while the parent reads its bank, and so that a slow import is not taken for a recording that hangs.
-    for module in ("scipy.fft", "soundfile", "soxr", "birdgpu.spectrogram.ffmpeg"):
+    for module in ("numpy.fft", "soundfile", "soxr", "birdgpu.spectrogram.ffmpeg"):
         with suppress(ImportError):  # a task may need no audio library
             import_module(module)
     channel = Channel(socket.socket(fileno=descriptor))

@@ -100,13 +100,13 @@ def _hann(length: int) -> NDArray[np.float32]:
 
 
 def _power_on_host(channel: NDArray[np.float32], settings: Settings) -> NDArray[np.float32]:
-    from scipy.fft import rfft
-
     frames = np.lib.stride_tricks.sliding_window_view(channel, settings.window)[:: settings.hop]
     power = np.empty((len(settings.bins), len(frames)), np.float32)
     step = max(_CACHED_SAMPLES // settings.window, 16)
+    # Only with a norm does NumPy transform in float32. SciPy is no faster, and takes 0.2 s to import.
+    window = _hann(settings.window) * settings.window
     for start in range(0, len(frames), step):
-        spectra = rfft(frames[start : start + step] * _hann(settings.window))
+        spectra = np.fft.rfft(frames[start : start + step] * window, norm="forward")
         squares = np.square(spectra.view(np.float32), out=spectra.view(np.float32))
         band = squares[:, 2 * settings.bins.start : 2 * settings.bins.stop]
         np.add(band[:, ::2].T, band[:, 1::2].T, out=power[:, start : start + step])
