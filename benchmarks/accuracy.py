@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.model_cost import run as run_python
 from benchmarks.real_data import data_folder
 from birdgpu.cli.learning import print_metrics
 from birdgpu.formats.records import Dataset
@@ -66,6 +68,17 @@ def run_default(dataset: Dataset, seeds: int, options: dict[str, Any]) -> None:
             print(f"mean MAP of {name}{label}: {mean:.3f}")
 
 
+def run_release(checkout: Path, dataset: Dataset, seeds: int, options: dict[str, Any]) -> None:
+    """The default preset of another version, through its command line."""
+    maps, work = [], Path(options["work"], "release")
+    for seed in range(seeds):
+        with timed(f"The release's default preset, seed {seed}"):
+            arguments = "--seed", seed, "--work", work, "--threads", options["threads"] or os.cpu_count()
+            print(output := run_python(checkout, "-m", "birdgpu", "crossval", dataset.path, *arguments)[1])
+        maps.append(float(re.findall(r"^held out +\S+ +(\S+)", output, re.MULTILINE)[0]))
+    print(f"mean MAP of the release: {np.mean(maps):.3f}")
+
+
 def run(table: str, dataset: Dataset, paper: Recipe, options: dict[str, Any]) -> None:
     plain = replace(paper, smile=False, template_counts=(), bagging_sets=0)
     if table == "paper":
@@ -100,6 +113,7 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=1, help="runs of the default preset, from seed 0")
+    parser.add_argument("--release", type=Path, help="a checkout whose default preset runs too")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--work", type=Path, help="keep scores and forests here, to share them between runs")
     arguments = parser.parse_args()
@@ -113,6 +127,8 @@ def main() -> None:
             options = {"threads": arguments.threads, "work": arguments.work or folder}
             if table == "default":
                 run_default(dataset, arguments.seeds, options)
+                if arguments.release:
+                    run_release(arguments.release, dataset, arguments.seeds, options)
             else:
                 run(table, dataset, paper, options)
 

@@ -17,19 +17,20 @@ from birdgpu import Model, detect, load_model, load_window_scores, predict_recor
 from birdgpu.spectrogram.decoding import open_decoder
 
 CLIP_S, LONG_S = 30, 600
+SEEDS = range(1, 7)  # of the backgrounds. The gate's limits were chosen with the first.
 
 
-def false_hits(model: Model, folder: Path, empty: Path) -> None:
+def false_hits(model: Model, folder: Path, empty: list[Path]) -> None:
     best = predict_recordings(model, data_folder() / "noise", threads=1).predictions.scores.max(axis=1)
     print(f"  noise clips over 0.5: {(best > 0.5).sum()} of {len(best)}; the highest is {best.max():.2f}")
-    whole = predict_recordings(model, empty, threads=1).predictions.scores.max()
-    print(f"  the highest score of `predict` in ten minutes of NIPS4B's empty clips: {whole:.2f}")
-    soundscapes = sorted((data_folder() / "soundscapes/audio").iterdir())
-    detect(model, [empty, *soundscapes], folder, threshold=1, overwrite=True, threads=1)
-    hits = [load_window_scores(folder, n).max(axis=1) > 0.5 for n in range(len(soundscapes) + 1)]
+    whole = predict_recordings(model, empty, threads=1).predictions.scores.max(axis=1)
+    print("  the highest score of `predict` in each ten minutes of NIPS4B's empty clips:", whole.round(2))
+    paths = [*empty, *sorted((data_folder() / "soundscapes/audio").iterdir())]
+    detect(model, paths, folder, threshold=1, overwrite=True, threads=1)
+    hits = [load_window_scores(folder, n).max(axis=1) > 0.5 for n in range(len(paths))]
     for name, windows in (
-        ("NIPS4B's empty clips", hits[0]),
-        ("Brazilian soundscapes", np.concatenate(hits[1:])),
+        ("NIPS4B's empty clips", np.concatenate(hits[: len(empty)])),
+        ("Brazilian soundscapes", np.concatenate(hits[len(empty) :])),
     ):
         print(f"  5 s windows over 0.5 in {name}: {windows.sum()} of {len(windows)}", flush=True)
 
@@ -65,12 +66,14 @@ def main() -> None:
     parser.add_argument("--work", type=Path, help="keep that model's scores here, to share them between runs")
     arguments = parser.parse_args()
     with TemporaryDirectory() as name:
-        empty = write_sound(Path(name, "empty.wav"), background(data_folder(), LONG_S, seed=1))
+        empty = [
+            write_sound(Path(name, f"empty-{n}.wav"), background(data_folder(), LONG_S, n)) for n in SEEDS
+        ]
         for path in arguments.models:
             print(path.name)
             false_hits(load_model(path), Path(name, "hits"), empty)
         if arguments.long:
-            long_recordings(Path(name), empty, arguments.work)
+            long_recordings(Path(name), empty[0], arguments.work)
 
 
 if __name__ == "__main__":

@@ -61,9 +61,7 @@ class Forest:
         rows, jumps = walks // len(self.sizes), self.jump.astype(np.intp) - 1
         while len(splits := np.flatnonzero((features := self.feature.take(nodes)) != LEAF)):
             if len(splits) < len(nodes):
-                walks, rows, nodes, features = (
-                    array.take(splits) for array in (walks, rows, nodes, features)
-                )
+                walks, rows, nodes, features = walks[splits], rows[splits], nodes[splits], features[splits]
             right = values[rows, features] > self.threshold.take(nodes)
             children = nodes + 1 + right * jumps.take(nodes)
             yield walks, nodes, children

@@ -23,7 +23,9 @@ from birdgpu.templates.bank import Bank
 # Unfamiliar background can match as well as the average recording, whose level is 0. But clean training
 # recordings must not set the thresholds for faint ones, so these stay just above what background reaches.
 _MAX_THRESHOLD = 0.1
-_MIN_SUPPORT, _MAX_SUPPORT = 4.3, 4.6  # in a window as long as the longest template
+# In a window as long as the longest template. The support has a minimum too, since out of fold a species with
+# few recordings gets far less than the final model gives it, or gives to background.
+_MIN_SUPPORT, _MAX_SUPPORT = 4.3, 4.6
 _SUPPORT_PER_LOG_SECOND = 0.2
 _RIDGE_GAIN = 4.0  # levels per unit of asinh(stretch × prediction)
 _MIN_COUNT = 10  # true pairs, and templates of one species
@@ -119,15 +121,14 @@ def fit_gate(
     gate = ConfidenceGate(*templates, threshold, per_log_second=0, by_row=True)
     if ridge is None:
         return gate
-    member, predictions, slope = ridge[0], ridge[1][examples.real], _SUPPORT_PER_LOG_SECOND
+    member, predictions = ridge[0], ridge[1][examples.real]
     stretch = rarity_stretch(examples.targets)
-    checked = replace(gate, member=member, stretch=stretch, support_per_log_second=slope)
-    supports = checked.support(levels, predictions, duration_s[examples.real])
+    gate = replace(gate, member=member, stretch=stretch, support_per_log_second=_SUPPORT_PER_LOG_SECOND)
+    supports = gate.support(levels, predictions, duration_s[examples.real])
     of_firsts = np.take_along_axis(supports, (stretch * predictions).argmax(axis=1, keepdims=True), axis=1)
-    # Out of fold, a species with few recordings has less support than the final model will give it.
-    at_one_s = np.array([_MIN_SUPPORT, _MAX_SUPPORT]) - slope * math.log(bank.settings.max_template_s)
-    support = _quantile(of_firsts, under, at_one_s[1])
-    return replace(checked, min_support=float(at_one_s[0] if support is None else max(support, at_one_s[0])))
+    by_chance = _SUPPORT_PER_LOG_SECOND * math.log(bank.settings.max_template_s)
+    support = _quantile(of_firsts, under, _MAX_SUPPORT - by_chance) or 0
+    return replace(gate, min_support=max(support, _MIN_SUPPORT - by_chance))
 
 
 def _log_seconds(duration_s: NDArray[np.float64]) -> NDArray[np.float64]:

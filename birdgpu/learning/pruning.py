@@ -26,7 +26,7 @@ STEADY_SHARE = 1 / 4  # of each species' templates
 
 _TINY = np.finfo(np.float32).tiny
 _WEIGHING_ROWS = 1500  # enough to weigh a few views
-_WEIGHING_PENALTY = 0.03
+_PRIOR_ROWS = 15  # the prior of equal weights counts as much as so many rows
 _PROBE_SHARPNESS = 0.8  # of one linear ridge that stands in for both members
 
 
@@ -156,7 +156,7 @@ def weigh_views(data: RidgeData) -> NDArray[np.float64]:
             )
     real, means = data.examples.real[rows], targets.mean(axis=0)
     values, wanted = (predictions[:, real] - means).reshape(count, -1), (targets[real] - means).ravel()
-    weights = least_squares(values @ values.T, values @ wanted, _WEIGHING_PENALTY)
+    weights = least_squares(values @ values.T, values @ wanted, _PRIOR_ROWS / real.sum())
     kept = _paying(weights, np.bincount(data.views, data.costs), np.bincount(data.views))
     return weights * kept / weights[kept].sum()
 

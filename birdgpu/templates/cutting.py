@@ -170,13 +170,10 @@ class Cutter:
     ) -> dict[str, RecordingSelector]:
         """Fill each species' quota from its candidate rows, cutting in rounds until none wants more."""
         # Lengths decide only who is left out, so no header is read for a species that takes all its rows.
-        room = quota.per_species // quota.per_recording
         crowded = {
             name
             for name, rows in candidates.items()
-            if len(rows) > room
-            or max(Counter(individuals[row] for row in rows).values(), default=0)
-            > quota.recordings_per_individual
+            if not quota.takes_all([individuals[row] for row in rows])
         }
         self._read_headers({row for name in crowded for row in candidates[name]})
         selectors = {}

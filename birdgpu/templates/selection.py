@@ -34,6 +34,12 @@ class Quota:
             if value < 1:
                 raise UsageError(f"{name} must be 1 or more, not {value}")
 
+    def takes_all(self, individuals: Sequence[Hashable]) -> bool:
+        """Whether there is room for all calls of these recordings, given by their individuals."""
+        of_one = max(Counter(individuals).values(), default=0)
+        has_room = len(individuals) * self.per_recording <= self.per_species
+        return has_room and of_one <= self.recordings_per_individual
+
 
 def species_share(max_templates: int, species: int) -> int:
     """Return how many templates to cut per species, for `cap_templates` to choose from."""

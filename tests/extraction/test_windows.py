@@ -91,6 +91,22 @@ def test_the_best_window_is_the_whole_recordings_match_at_the_same_place(audio, 
         assert_allclose(stored("windows.h5", name)[best], stored("whole.h5", name)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("engine", ["cpu", "torch", "cuda"])
+@pytest.mark.parametrize("window_s", [0.9, 0.98, 3])
+def test_a_short_recording_has_its_best_matches_alone_or_beside_a_long_one(
+    audio, mixed, monkeypatch, engine, window_s
+):
+    monkeypatch.setattr(cuda, "CupyRuntime", lambda device: HostRuntime())
+    pytest.importorskip("torchaudio")
+    expected = by_brute_force(mixed, audio[0], [(0, 1)])[0]
+    for name, paths in ("alone.h5", audio[:1]), ("beside.h5", [audio[0], audio[5]]):
+        match_recordings(mixed, paths, name, window_s=window_s, engine=engine)
+        with open_scores(name) as scores:
+            windows = scores[scores.rows_of(audio[0])]
+        assert len(windows) == (2 if window_s == 0.9 else 1)
+        assert_allclose(windows.max(axis=0), expected, atol=1e-4)
+
+
 def test_a_template_of_any_resolution_is_found_where_it_was_cut(audio, mixed):
     match_recordings(mixed, audio[5], "scores.h5", positions=True)
     first_s = list(PieceStream(audio[5], SETTINGS))[-1].first_column * 128 / 8000

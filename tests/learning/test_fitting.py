@@ -87,6 +87,20 @@ def test_trees_alone_cannot_name_a_species_where_every_template_matches(tmp_path
     assert np.median(model.predict(true, duration_s=30).max(axis=1)) > 0.5
 
 
+def test_the_same_doubtful_evidence_counts_for_less_in_a_longer_window(tmp_path):
+    examples = examples_of("abcdefgh" * 8)
+    bank = bank_of(examples, range(64))
+    source = MatrixSource(scores_of(examples, bank), bank.ids)
+    fitted = fit_model(examples, bank, source, QUICK, duration_s=np.full(64, 30.0)).model
+    save_model(fitted.pruned(), tmp_path / "model.h5")
+    model, new = load_model(tmp_path / "model.h5"), replace(examples, digests=("",) * 64)
+    doubtful, clear = (scores_of(new, model.bank, lift=lift, seed=1) for lift in (0.05, 0.2))
+    short, long = (model.predict(doubtful, duration_s=s).max(axis=1) for s in (5, 600))
+    assert (long <= short).all()
+    assert (long > 0.5).sum() < (short > 0.5).sum()
+    assert_allclose(model.predict(clear, duration_s=600), model.predict(clear))
+
+
 def test_a_model_of_one_species_does_not_doubt_half_of_its_recordings():
     examples = examples_of("a" * 30)
     examples = replace(examples, real=examples.rows < 24, targets=np.float32(examples.rows < 24)[:, None])

@@ -47,3 +47,24 @@ def test_templates_that_say_nothing_are_dropped_first(monkeypatch):
     useful = np.arange(len(bank)) % 2 == 0
     kept = np.isin(bank.ids, kept_by(bank, useful).ids)
     assert kept[useful].mean() > 1.5 * kept[~useful].mean()
+
+
+def test_steady_templates_are_dropped_unless_the_place_tells_the_species(monkeypatch):
+    monkeypatch.setattr(pruning, "MIN_TEMPLATES", 10)
+    plain = bank_of([USEFUL] * 4)
+    steady = np.arange(len(plain)) % 4 == 0
+    hums = np.random.default_rng(1).normal(0, 9, (len(plain), 4, 1)) * steady[:, None, None]
+    bank = make_bank(
+        Settings(), (replace(t, pixels=t.pixels + hum) for t, hum in zip(plain, hums, strict=True))
+    )
+    hum_ids = np.array(bank.ids)[steady]
+    assert not np.isin(hum_ids, kept_by(bank, ~steady).ids).any()
+    assert np.isin(hum_ids, kept_by(bank, steady).ids).mean() > 0.5
+
+
+def test_a_species_that_only_hums_keeps_most_of_its_templates_in_their_own_view():
+    bank = bank_of([USEFUL] * 4)
+    hum = np.arange(4.0)[:, None] * 9
+    bank = make_bank(Settings(), (replace(t, pixels=t.pixels + hum * (t.species == ("a",))) for t in bank))
+    views = pruning.number_views(bank)
+    assert [np.bincount(views[bank.indices_of(name)]).tolist() for name in "abc"] == [[60, 20]] * 3

@@ -88,17 +88,42 @@ def test_an_interrupted_run_resumes_without_cutting_or_matching_again(
 
 
 @pytest.mark.usefixtures("little_noise")
-def test_a_recording_is_hashed_once_and_decoded_once_to_cut_and_once_to_match(
-    songs, monkeypatch, decoder_tasks
+@pytest.mark.parametrize(("piece_s", "to_match"), [(60, []), (2, ["Imaging"])], ids=["short", "long"])
+def test_a_recording_is_hashed_once_and_decoded_again_to_match_only_if_it_is_long(
+    songs, monkeypatch, decoder_tasks, piece_s, to_match
 ):
     hashed, digest_file = Counter(), audio_file.digest_file
     monkeypatch.setattr(audio_file, "digest_file", lambda path: hashed.update([path]) or digest_file(path))
-    train_model(songs / "train", None, replace(QUICK, per_species=2), threads=1)
+    settings = Settings(piece_s=piece_s, max_template_s=1)
+    train_model(songs / "train", None, QUICK, settings=settings, threads=1)
     assert set(hashed.values()) == {1}
     assert all(file.digest for _, file in decoder_tasks)  # so no decoder hashes it again
     for path in songs.glob("train/*/*"):
         tasks = sorted(task for task, file in decoder_tasks if Path(file.name) == path)
-        assert tasks == ["HeaderDurations", "Imaging", "SoundExtractor"]
+        assert tasks == [*to_match, "SoundExtractor"]
+
+
+@pytest.mark.usefixtures("little_noise")
+def test_a_recording_that_gives_no_templates_is_decoded_at_most_once_more_for_copies(songs, decoder_tasks):
+    train_model(songs / "train", None, replace(QUICK, per_species=2), threads=1)
+    counts = Counter((task, file.name) for task, file in decoder_tasks if "/train/" in file.name)
+    assert set(counts.values()) == {1}
+    assert sum(task == "Imaging" for task, _ in counts) == 18 - 3 * 2
+
+
+@pytest.mark.usefixtures("little_noise")
+@pytest.mark.parametrize("with_older_bank", [False, True])
+def test_scores_in_training_are_those_of_match_whether_or_not_images_were_kept(songs, with_older_bank):
+    older = [birdgpu.cut_templates(songs / "train", threads=1).bank] * with_older_bank  # in another view
+    resources = Resources(threads=1)
+    inputs = session.read_inputs(
+        songs / "train", QUICK, None, None, None, older, None, None, False, None, resources
+    )
+    with session.open_session(inputs, None, None, resources) as run:
+        for bank in run.prepare(), *older:
+            expected = birdgpu.score_recordings(bank, [r.path for r in run.dataset], threads=1)[0]
+            assert_allclose(run.scores.read(np.flatnonzero(run.examples.real), bank.ids), expected, atol=1e-6)
+        assert_allclose(run.scores.duration_s[run.examples.real], 3.5, atol=0.01)
 
 
 @pytest.mark.usefixtures("little_noise")
