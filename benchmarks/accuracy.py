@@ -74,7 +74,8 @@ def run_release(checkout: Path, dataset: Dataset, seeds: int, options: dict[str,
     for seed in range(seeds):
         with timed(f"The release's default preset, seed {seed}"):
             arguments = "--seed", seed, "--work", work, "--threads", options["threads"] or os.cpu_count()
-            print(output := run_python(checkout, "-m", "birdgpu", "crossval", dataset.path, *arguments)[1])
+            command = "crossval", dataset.path, "-o", work.with_suffix(".csv"), "--overwrite"
+            print(output := run_python(checkout, "-m", "birdgpu", *command, *arguments)[1])
         maps.append(float(re.findall(r"^held out +\S+ +(\S+)", output, re.MULTILINE)[0]))
     print(f"mean MAP of the release: {np.mean(maps):.3f}")
 

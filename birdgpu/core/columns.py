@@ -4,7 +4,7 @@ Text is UTF-8. The bytes of a file name that is not UTF-8 are stored as they are
 """
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -35,7 +35,17 @@ def write_columns(group: h5py.Group, columns: Mapping[str, Any]) -> None:
         )
         if not is_text:
             # HDF5's checksum covers a chunk's bytes, but not the header that gives their type.
-            dataset.attrs["crc32"] = zlib.crc32(np.ascontiguousarray(values).view(np.uint8).data)
+            add_checksum(dataset, [values])
+
+
+def add_checksum(dataset: h5py.Dataset, blocks: Iterable[np.ndarray]) -> None:
+    """Give a dataset the checksum that `read_column` verifies. It holds these blocks, end to end."""
+    checksum = 0
+    for block in blocks:
+        checksum = zlib.crc32(
+            np.ascontiguousarray(block, dataset.dtype).ravel().view(np.uint8).data, checksum
+        )
+    dataset.attrs["crc32"] = checksum
 
 
 def read_column(group: h5py.Group, name: str, shape: tuple[int, ...] | None = None) -> Any:
@@ -55,7 +65,8 @@ def read_column(group: h5py.Group, name: str, shape: tuple[int, ...] | None = No
 
 def read_columns(group: h5py.Group) -> dict[str, Any]:
     """Return every dataset that is directly in `group`."""
-    return {name: read_column(group, name) for name, item in group.items() if isinstance(item, h5py.Dataset)}
+    # An unfinished loop over `group.items()` holds h5py's lock for as long as anything keeps its traceback.
+    return {name: read_column(group, name) for name in group if isinstance(group.get(name), h5py.Dataset)}
 
 
 def _encoded(texts: Sequence[str]) -> np.ndarray:

@@ -102,7 +102,7 @@ def templates_key(ids: NDArray[np.bytes_]) -> str:
 class BestScores(BatchExtractor):
     """One row of `scores` per recording and, with `positions`, of `start_s` and `low_hz`."""
 
-    compress = False
+    compress = checksums = False  # or one writer could not keep up with a GPU
     _needs_runs = False
 
     def __init__(self, bank: Bank, *, positions: bool = False) -> None:
@@ -229,8 +229,7 @@ class WindowScores(BestScores):
         """Whether the piece is a whole recording, and certain to have a single window."""
         settings = self.bank.settings
         max_s = (piece.columns + 1) * settings.column_s + settings.window / settings.sample_rate
-        is_whole = piece.last and not piece.first_column
-        return is_whole and isinstance(self.rows, Windows) and self.rows.count(max_s) == 1
+        return piece.is_whole and isinstance(self.rows, Windows) and self.rows.count(max_s) == 1
 
     def rows_in(self, location: str, piece: Piece) -> tuple[NDArray[np.intp], Spans]:
         """Return the rows that may hold the middle of a match that starts in this piece, and their spans."""

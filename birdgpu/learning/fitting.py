@@ -89,10 +89,9 @@ def fit_model(
         kept = members.add_ridges(first)
         own_templates = [own[kept[own - members.first_template]] for own in own_templates]
         if duration_s is not None:
-            sharp = members.names.index(MEMBERS[1])
             # Embeddings can be sure of a call that the ridges on templates miss.
-            ridge = None if EMBEDDINGS in features else (sharp, members.predictions[sharp])
-            gate = fit_gate(examples, bank, first, kept, duration_s, ridge)
+            ridge = None if EMBEDDINGS in features else members.names.index(MEMBERS[1])
+            gate = fit_gate(examples, bank, first, kept, ridge)
             window_s = None if recipe.smile else _window_s(duration_s[examples.real], bank)
     subsets = {species: FeatureSubset(everyone, own) for species, own in enumerate(own_templates)}
     selected = members.add_forests("templates", subsets, first, recipe.template_counts)

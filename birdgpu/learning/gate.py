@@ -6,7 +6,7 @@ both kinds of evidence:
 
 level    The mean, over the species' templates, of arctanh(score) in standard deviations.
 support  The level plus a term for a ridge's prediction, so that more of one makes up for less of the other.
-         It is reduced for long windows, which hold more sounds to match by chance.
+         A long window needs more, since it holds more sounds that can match by chance.
 """
 
 import math
@@ -23,9 +23,7 @@ from birdgpu.templates.bank import Bank
 # Unfamiliar background can match as well as the average recording, whose level is 0. But clean training
 # recordings must not set the thresholds for faint ones, so these stay just above what background reaches.
 _MAX_THRESHOLD = 0.1
-# In a window as long as the longest template. The support has a minimum too, since out of fold a species with
-# few recordings gets far less than the final model gives it, or gives to background.
-_MIN_SUPPORT, _MAX_SUPPORT = 4.3, 4.6
+_MIN_SUPPORT = 4.6  # in a window as long as the longest template
 _SUPPORT_PER_LOG_SECOND = 0.2
 _RIDGE_GAIN = 4.0  # levels per unit of asinh(stretch × prediction)
 _MIN_COUNT = 10  # true pairs, and templates of one species
@@ -33,7 +31,7 @@ _MIN_COUNT = 10  # true pairs, and templates of one species
 
 @dataclass(frozen=True, eq=False)
 class ConfidenceGate:
-    """Shrinks a high score whose level or support is under a limit. Faint training sets lower the limits."""
+    """Shrinks a high score whose level or support is under a limit. Faint training sets lower the level's."""
 
     sizes: NDArray[np.int32]  # each species' share of the next two; with 0 it is not checked
     columns: NDArray[np.int32]
@@ -65,22 +63,18 @@ class ConfidenceGate:
         for species in np.flatnonzero(self.sizes):
             own = slice(ends[species] - self.sizes[species], ends[species])
             levels[:, species] = _fisher_z(values[:, self.columns[own]]) @ self.weights[own]
-        levels -= self.offsets + _log_seconds(duration_s) * self.per_log_second
+        log_seconds = np.log(np.maximum(duration_s, 0.01))[:, None]
+        levels -= self.offsets + log_seconds * self.per_log_second
         margins = levels - self.threshold
         if self.member is not None:
-            supports = self.support(levels, members[self.member], duration_s)
-            margins = np.minimum(margins, supports - self.min_support)
+            supports = levels + self.gain * np.arcsinh(self.stretch * members[self.member])
+            needed = self.min_support + log_seconds * self.support_per_log_second
+            margins = np.minimum(margins, supports - needed)
         if self.by_row:
             margins = np.take_along_axis(margins, predictions.argmax(axis=1, keepdims=True), axis=1)
         trust = np.exp(self.steepness * np.minimum(margins, 0))
         shrunk = np.minimum(predictions, self.shrink_to)
         return (trust * predictions + (1 - trust) * shrunk).astype(np.float32)
-
-    def support(
-        self, levels: NDArray[np.float64], ridge: NDArray[np.float32], duration_s: NDArray[np.float64]
-    ) -> NDArray[np.float64]:
-        by_chance = self.support_per_log_second * _log_seconds(duration_s)
-        return levels + self.gain * np.arcsinh(self.stretch * ridge) - by_chance
 
 
 def fit_gate(
@@ -88,12 +82,11 @@ def fit_gate(
     bank: Bank,
     source: ScoreSource,
     kept: NDArray[np.bool_],
-    duration_s: NDArray[np.float64],
-    ridge: tuple[int, NDArray[np.float32]] | None,
+    ridge: int | None,
 ) -> ConfidenceGate | None:
-    """Set the thresholds from the examples' scores on other individuals' templates. None if too few.
+    """Set the threshold from the examples' scores on other individuals' templates. None if too few.
 
-    `ridge` is the number of the member for the support, and its out-of-fold predictions.
+    `ridge` is the number of the member for the support.
     """
     real, owners = examples.subset(np.flatnonzero(examples.real)), examples.owners(bank)
     columns = [own[kept[own]] for own in examples.columns_by_species(bank)]
@@ -114,31 +107,21 @@ def fit_gate(
     # average then becomes the level 0.
     shares = (real.targets == DOMINANT).mean(axis=0)
     under = (1 - shares @ shares / shares.sum()) / 2
-    if (threshold := _quantile(levels, under, _MAX_THRESHOLD)) is None:
+    if np.isfinite(levels).sum() < _MIN_COUNT:
         return None
+    threshold = min(float(np.nanquantile(levels, under)), _MAX_THRESHOLD)
     sizes = np.array([len(own) for own in columns], np.int32)
     templates = sizes, np.concatenate(columns, dtype=np.int32), np.concatenate(weights), offsets
     gate = ConfidenceGate(*templates, threshold, per_log_second=0, by_row=True)
     if ridge is None:
         return gate
-    member, predictions = ridge[0], ridge[1][examples.real]
-    stretch = rarity_stretch(examples.targets)
-    gate = replace(gate, member=member, stretch=stretch, support_per_log_second=_SUPPORT_PER_LOG_SECOND)
-    supports = gate.support(levels, predictions, duration_s[examples.real])
-    of_firsts = np.take_along_axis(supports, (stretch * predictions).argmax(axis=1, keepdims=True), axis=1)
-    by_chance = _SUPPORT_PER_LOG_SECOND * math.log(bank.settings.max_template_s)
-    support = _quantile(of_firsts, under, _MAX_SUPPORT - by_chance) or 0
-    return replace(gate, min_support=max(support, _MIN_SUPPORT - by_chance))
-
-
-def _log_seconds(duration_s: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.log(np.maximum(duration_s, 0.01))[:, None]
-
-
-def _quantile(values: NDArray[np.float64], share: float, limit: float) -> float | None:
-    """Return a quantile of the values that are not NaN, up to a limit, or None if they are too few."""
-    known = values[~np.isnan(values)]
-    return min(float(np.quantile(known, share)), limit) if len(known) >= _MIN_COUNT else None
+    return replace(
+        gate,
+        member=ridge,
+        stretch=rarity_stretch(examples.targets),
+        min_support=_MIN_SUPPORT - _SUPPORT_PER_LOG_SECOND * math.log(bank.settings.max_template_s),
+        support_per_log_second=_SUPPORT_PER_LOG_SECOND,
+    )
 
 
 def _fisher_z(scores: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -121,7 +121,7 @@ def load_model(path: StrPath) -> Model:
                 Model,
                 file,
                 bank=read_bank(file["bank"]),
-                ridges=tuple(map(_read_ridge, file["ridges"].values())),
+                ridges=tuple(_read_ridge(file["ridges"][name]) for name in file["ridges"]),
                 forests=_read_forests(file["forests"]) if "forests" in file else {},
                 recipe=json.loads(file.attrs["recipe"]),
                 **parts,

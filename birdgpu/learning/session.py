@@ -35,7 +35,7 @@ from birdgpu.pipeline.audio_file import identify, locate
 from birdgpu.pipeline.dataset import as_dataset
 from birdgpu.pipeline.runner import Runner
 from birdgpu.pipeline.store import ResultStore, work_folder
-from birdgpu.pipeline.stored_images import StoredImages
+from birdgpu.pipeline.stored_images import MAX_STORED_BYTES, StoredImages
 from birdgpu.spectrogram.settings import PRESETS, Settings
 from birdgpu.templates.bank import Bank, as_bank, merge_banks
 from birdgpu.templates.cutting import Cutter
@@ -142,7 +142,7 @@ class Session:
         self._levels = default_levels(self.settings, recipe.views) if recipe.patches else ()
         calls = 0 if recipe.patches else recipe.per_recording
         extractor = SoundExtractor(self.settings, recipe.views, calls, self._levels, fingerprint=True)
-        extractor.keeps_images = not runner.is_remote
+        extractor.max_image_bytes = 0 if runner.is_remote else MAX_STORED_BYTES // len(self.dataset)
         images = StoredImages(store, extractor.key, [level.view for level in self._levels])
         with ExitStack() as stack:
             given = None if inputs.scores is None else stack.enter_context(open_scores(inputs.scores))

@@ -59,7 +59,9 @@ class Extractor:
     description = ""
     """Of the engine, once it has started."""
     compress = True
-    """Whether stored arrays are compressed and have checksums."""
+    """Whether stored arrays are compressed."""
+    checksums = True
+    """Whether they have checksums even if they are not."""
     device: str | None = None
     """The PyTorch device that its tasks use, if any."""
 

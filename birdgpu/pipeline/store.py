@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 import h5py
 import numpy as np
 
-from birdgpu.core.columns import read_column, read_columns, write_columns
+from birdgpu.core.columns import add_checksum, read_column, read_columns, write_columns
 from birdgpu.core.errors import BirdgpuError
 from birdgpu.core.files import StrPath
 from birdgpu.core.hdf5 import DAMAGE, create_file, open_file
@@ -158,6 +158,8 @@ class ResultStore:
                 for first in range(0, len(blocks), step):
                     rows = np.concatenate(blocks[first : first + step])
                     dataset[ends[first] : ends[first] + len(rows)] = rows
+                if extractor.checksums:
+                    add_checksum(dataset, blocks)
 
     def get(self, key: str) -> Arrays | None:
         """Return what was `put` under this key."""

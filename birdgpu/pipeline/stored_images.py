@@ -1,7 +1,4 @@
-"""The images of short recordings, which one pass stores so that a later one need not decode them again.
-
-Only a recording of one piece is kept, so that the store does not grow with the length of the recordings.
-"""
+"""The images of short recordings, which one pass stores so that a later one need not decode them again."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +11,8 @@ from birdgpu.pipeline.decoder_process import DecodedPiece
 from birdgpu.pipeline.extractor import Imaging, Result
 from birdgpu.pipeline.store import ResultStore
 from birdgpu.spectrogram.pieces import Piece
+
+MAX_STORED_BYTES = 1 << 30  # which a dataset's recordings share evenly
 
 
 class StoredImages:

@@ -36,6 +36,11 @@ class Piece:
     def last(self) -> bool:
         return self.owned_columns == self.columns
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is the recording's only piece."""
+        return self.last and not self.first_column
+
     def on_channel(self, channel: int | None) -> "Piece":
         """Keep one channel, counted from 1, or all for None."""
         return replace(self, samples=self.samples[channel - 1 : channel]) if channel else self

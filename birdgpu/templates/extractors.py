@@ -73,8 +73,9 @@ class SoundExtractor(Extractor):
 
     activity = "recordings cut"
     compress = False
-    keeps_images = False
-    """Whether the levels' images of a short recording are kept too, for `StoredImages`."""
+    max_image_bytes = 0
+    """The levels' images of a recording are kept for `StoredImages` if they take no more. This is no field,
+    since results with and without them can stand in for each other."""
 
     def __post_init__(self) -> None:
         self.key = key_of("sounds", VERSION, self)
@@ -97,7 +98,8 @@ class SoundExtractor(Extractor):
                 calls.update(piece, spectrogram)
             if patches:
                 images = patches.update(piece, spectrogram)
-                if self.keeps_images and piece.last and not piece.first_column:
+                size = sum(images[level.view].nbytes for level in self.levels)
+                if piece.is_whole and size <= self.max_image_bytes:
                     arrays |= {level.view: images[level.view].ravel() for level in self.levels}
                     arrays["image_columns"][0] = piece.columns
             if self.fingerprint:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import soundfile
@@ -14,8 +15,9 @@ from birdgpu import BirdgpuError, load_model, predict_recordings, read_dataset, 
 from birdgpu.core.resources import Resources
 from birdgpu.formats.records import Dataset, Recording
 from birdgpu.learning import fitting, selection, session
-from birdgpu.pipeline import audio_file
+from birdgpu.pipeline import audio_file, stored_images
 from birdgpu.spectrogram.settings import Settings
+from birdgpu.templates.patches import LEVELS
 from tests.learning.generated import QUICK, QUICK_PAPER
 
 RIGHT = [0, 0, 1, 1, 2, 2]
@@ -88,10 +90,15 @@ def test_an_interrupted_run_resumes_without_cutting_or_matching_again(
 
 
 @pytest.mark.usefixtures("little_noise")
-@pytest.mark.parametrize(("piece_s", "to_match"), [(60, []), (2, ["Imaging"])], ids=["short", "long"])
-def test_a_recording_is_hashed_once_and_decoded_again_to_match_only_if_it_is_long(
-    songs, monkeypatch, decoder_tasks, piece_s, to_match
+@pytest.mark.parametrize(
+    ("piece_s", "megabytes", "to_match"),
+    [(60, 10, []), (2, 10, ["Imaging"]), (60, 1, ["Imaging"])],
+    ids=["short", "long", "no room"],
+)
+def test_a_recording_is_hashed_once_and_decoded_again_to_match_only_if_its_images_are_too_large(
+    songs, monkeypatch, decoder_tasks, piece_s, megabytes, to_match
 ):
+    monkeypatch.setattr(session, "MAX_STORED_BYTES", megabytes << 20)
     hashed, digest_file = Counter(), audio_file.digest_file
     monkeypatch.setattr(audio_file, "digest_file", lambda path: hashed.update([path]) or digest_file(path))
     settings = Settings(piece_s=piece_s, max_template_s=1)
@@ -104,7 +111,7 @@ def test_a_recording_is_hashed_once_and_decoded_again_to_match_only_if_it_is_lon
 
 
 @pytest.mark.usefixtures("little_noise")
-def test_a_recording_that_gives_no_templates_is_decoded_at_most_once_more_for_copies(songs, decoder_tasks):
+def test_only_recordings_that_gave_no_templates_are_decoded_to_match(songs, decoder_tasks):
     train_model(songs / "train", None, replace(QUICK, per_species=2), threads=1)
     counts = Counter((task, file.name) for task, file in decoder_tasks if "/train/" in file.name)
     assert set(counts.values()) == {1}
@@ -112,18 +119,29 @@ def test_a_recording_that_gives_no_templates_is_decoded_at_most_once_more_for_co
 
 
 @pytest.mark.usefixtures("little_noise")
-@pytest.mark.parametrize("with_older_bank", [False, True])
-def test_scores_in_training_are_those_of_match_whether_or_not_images_were_kept(songs, with_older_bank):
-    older = [birdgpu.cut_templates(songs / "train", threads=1).bank] * with_older_bank  # in another view
+@pytest.mark.parametrize("case", ["kept", "older bank", "damaged"])
+def test_scores_in_training_are_those_of_match_whether_or_not_images_were_kept(
+    songs, tmp_path, monkeypatch, caplog, case
+):
+    monkeypatch.setattr(stored_images, "HOST_COLUMNS", 600)  # so that there are several batches
+    older = [birdgpu.cut_templates(songs / "train", threads=1).bank] * (
+        case == "older bank"
+    )  # of another view
     resources = Resources(threads=1)
     inputs = session.read_inputs(
         songs / "train", QUICK, None, None, None, older, None, None, False, None, resources
     )
-    with session.open_session(inputs, None, None, resources) as run:
+    if case == "damaged":
+        with session.open_session(inputs, None, tmp_path, resources) as run:
+            run.first_set(run.examples.rows)
+        with h5py.File(run.store.parts()[0], "r+") as part:
+            part["arrays"][LEVELS[0].view][:1000] = 0
+    with session.open_session(inputs, None, tmp_path, resources) as run:
         for bank in run.prepare(), *older:
             expected = birdgpu.score_recordings(bank, [r.path for r in run.dataset], threads=1)[0]
             assert_allclose(run.scores.read(np.flatnonzero(run.examples.real), bank.ids), expected, atol=1e-6)
         assert_allclose(run.scores.duration_s[run.examples.real], 3.5, atol=0.01)
+    assert ("its work is done again" in caplog.text) == (case == "damaged")
 
 
 @pytest.mark.usefixtures("little_noise")
