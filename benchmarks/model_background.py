@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import soundfile
 import soxr
+from numpy.typing import NDArray
 
-from benchmarks.mixed_hour import RATE, background, by_individual, write_sound
+from benchmarks.mixed_hour import RATE, Sound, background, by_individual, write_sound
 from benchmarks.real_data import data_folder
 from birdgpu import Model, detect, load_model, load_window_scores, predict_recordings, train_model
 from birdgpu.spectrogram.decoding import open_decoder
@@ -35,28 +36,36 @@ def false_hits(model: Model, folder: Path, empty: list[Path]) -> None:
         print(f"  5 s windows over 0.5 in {name}: {windows.sum()} of {len(windows)}", flush=True)
 
 
-def long_recordings(folder: Path, empty: Path, work: Path | None) -> None:
-    """Put a held-out recording of each species, cut to 30 s, into background at -20 dB, short and long."""
+def long_recordings(empty: Path, work: Path | None) -> None:
+    """Put the first 30 s of each held-out recording that scores over 0.5 into background at -20 dB."""
     held_out, training = by_individual(data_folder(), 3)
     model, patchwork = train_model(training, threads=1, work=work).model, soundfile.read(empty)[0]
     hiss = np.random.default_rng(0).standard_normal(len(patchwork))
-    print("\nIts species and the best other: in 30 s and 10 min of white noise, then of NIPS4B's empty clips")
-    for species, recording in {r.species[0]: r for r in reversed(held_out.recordings)}.items():
+
+    def predict(sound: Sound) -> NDArray[np.float32]:
+        return np.asarray(predict_recordings(model, [(sound, RATE)], threads=1).predictions.scores[0])
+
+    print(
+        "\nIts species alone. That and the best other: in 10 min of white noise, and of NIPS4B's empty clips"
+    )
+    results = []
+    for recording in held_out:
         with open_decoder(recording.path) as decoder:
             sound = np.concatenate(list(decoder.blocks())).mean(axis=1)
             clip = soxr.resample(sound, decoder.rate, RATE)[: CLIP_S * RATE]
-        paths: list[Path] = []
+        if (alone := predict(clip)[own := model.species.index(recording.species[0])]) <= 0.5:
+            continue
+        pairs = []
         for quiet in hiss, patchwork:
             long = (quiet * (0.1 * clip.std() / quiet.std())).astype(np.float32)
-            short = long[LONG_S // 2 * RATE :][: CLIP_S * RATE]
-            short[: len(clip)] += clip
-            paths += [write_sound(folder / f"{len(paths) + n}.wav", s) for n, s in enumerate([short, long])]
-        own, scores = (
-            model.species.index(species),
-            predict_recordings(model, paths, threads=1).predictions.scores,
-        )
-        pairs = (f"{row[own]:7.2f} {np.delete(row, own).max():4.2f}" for row in scores)
-        print(f"{species:28}", *pairs, flush=True)
+            long[LONG_S // 2 * RATE :][: len(clip)] += clip
+            pairs.append(((scores := predict(long))[own], np.delete(scores, own).max()))
+        print(f"{recording.path.name:14} {alone:4.2f}", *(f"{a:7.2f} {b:4.2f}" for a, b in pairs), flush=True)
+        results.append(pairs)
+    right, other = np.transpose(results)
+    print(f"{len(results)} of {len(held_out)} score over 0.5 alone. In the two backgrounds:")
+    print("  first:", (right > other).sum(axis=1), "over 0.5:", (right > 0.5).sum(axis=1))
+    print("  median:", np.median(right, axis=1).round(2), "highest other:", other.max(axis=1).round(2))
 
 
 def main() -> None:
@@ -73,7 +82,7 @@ def main() -> None:
             print(path.name)
             false_hits(load_model(path), Path(name, "hits"), empty)
         if arguments.long:
-            long_recordings(Path(name), empty[0], arguments.work)
+            long_recordings(empty[0], arguments.work)
 
 
 if __name__ == "__main__":

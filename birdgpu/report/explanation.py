@@ -124,7 +124,7 @@ def _steps(
         *((_SET_NAMES[name], share) for name, share in shares.items()),
         *((f"{among.sum():,} {text}", pulls[among].sum()) for text, among in groups.items()),
         ("The curve that makes the sum a score from 0 to 1", curved - combined),
-        ("The gate: the evidence is weaker than in training", checked - curved),
+        ("The gate: the evidence is too weak for a high score", checked - curved),
         ("The species list, which rules it out here", 0.0 if score else -checked),
         ("Rounding, on another engine", score - checked if score else 0.0),
     ]
