@@ -94,8 +94,8 @@ def as_bytes(scores: NDArray[np.floating]) -> NDArray[np.uint8]:
     return levels.astype(np.uint8)
 
 
-def first_of_each(groups: NDArray[np.integer], count: int) -> NDArray[np.bool_]:
-    """Mark the first `count` members of each group.
+def first_of_each(groups: NDArray[np.integer], count: int | NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Mark the first `count` members of each group. An array gives each member its group's count.
 
     >>> first_of_each(np.array([7, 3, 7, 7, 3]), 2)
     array([ True,  True,  True, False,  True])

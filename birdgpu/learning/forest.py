@@ -58,12 +58,12 @@ class Forest:
         """Yield, level by level, the walks (row × trees + tree) that continue, their nodes and next nodes."""
         nodes = np.tile(self._roots(), len(values))
         walks = np.arange(len(nodes))
-        rows, jumps = walks // len(self.sizes), self.jump.astype(np.intp) - 1
+        rows = walks // len(self.sizes)
         while len(splits := np.flatnonzero((features := self.feature.take(nodes)) != LEAF)):
             if len(splits) < len(nodes):
                 walks, rows, nodes, features = walks[splits], rows[splits], nodes[splits], features[splits]
             right = values[rows, features] > self.threshold.take(nodes)
-            children = nodes + 1 + right * jumps.take(nodes)
+            children = nodes + 1 + right * (self.jump.take(nodes) - 1)
             yield walks, nodes, children
             nodes = children
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from birdgpu.core.arrays import first_of_each
 from birdgpu.learning.combining import least_squares
 from birdgpu.learning.examples import DOMINANT, Examples, Indices
 from birdgpu.learning.kernel_ridge import KernelRidge, fit_kernel_ridge, score_normalizer
@@ -52,10 +53,10 @@ def number_views(bank: Bank) -> Indices:
     They mostly describe the noise of a place. That helps if a species was recorded in the same places each
     time, and otherwise lets any background with many colours of noise pass for a bird.
     """
-    views, shares, species = link(bank.views), steadiness(bank.pixels), link([(s,) for s in bank.species])
-    steady_view = views.max() + 1
-    for own in np.split(np.lexsort((-shares, species)), np.cumsum(np.bincount(species))[:-1]):
-        views[own[: int(STEADY_SHARE * len(own))]] = steady_view
+    views, order = link(bank.views), np.argsort(-steadiness(bank.pixels), kind="stable")
+    species = link([(names,) for names in bank.species])[order]
+    counts = (STEADY_SHARE * np.bincount(species)).astype(np.intp)
+    views[order[first_of_each(species, counts[species])]] = views.max() + 1
     return np.unique(views, return_inverse=True)[1]
 
 

@@ -7,7 +7,7 @@ import pickle
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -231,5 +231,8 @@ class DecoderSource:
 
 
 def host_images(piece: Piece, imaging: Imaging) -> dict[str, Image]:
-    images = images_of(piece, imaging.settings, imaging.views)
+    return checked_by_view(images_of(piece, imaging.settings, imaging.views))
+
+
+def checked_by_view(images: Mapping[str, NDArray[np.float32]]) -> dict[str, Image]:
     return {view: check_images([image], on_host=True)[0] for view, image in images.items()}

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from birdgpu.matching.inputs import check_images
 from birdgpu.pipeline.audio_file import AudioFile
 from birdgpu.pipeline.batches import HOST_COLUMNS, Collected
-from birdgpu.pipeline.decoder_process import DecodedPiece
+from birdgpu.pipeline.decoder_process import DecodedPiece, checked_by_view
 from birdgpu.pipeline.extractor import Imaging, Result
 from birdgpu.pipeline.store import ResultStore
 from birdgpu.spectrogram.pieces import Piece
@@ -39,7 +38,7 @@ class StoredImages:
         ):
             columns = int(arrays["image_columns"][0])
             piece = Piece(np.empty((1, 0), np.float32), 0, columns, columns, file.native_rate)
-            images = {v: check_images([arrays[v].reshape(rows[v], -1)], on_host=True)[0] for v in rows}
+            images = checked_by_view({view: arrays[view].reshape(rows[view], -1) for view in rows})
             batch.decoded.append(DecodedPiece(file.location, piece, piece.samples.shape, images))
             batch.finished.append(Result(file))
             batch.size += columns
